@@ -112,9 +112,10 @@ def on_first(work: Callable[[], T]) -> T:
     return results[0]
 
 
-def share(size: int) -> slice:
-    """This rank's part of `size` items. It may be empty."""
-    return slice(size * index() // count(), size * (index() + 1) // count())
+def share(size: int, rank: int | None = None) -> slice:
+    """A rank's part of `size` items, by default this one's. It may be empty."""
+    rank = index() if rank is None else rank
+    return slice(size * rank // count(), size * (rank + 1) // count())
 
 
 def add_up(tensors: Sequence[Tensor]) -> None:

@@ -75,6 +75,21 @@ def save(folder, variant="llama", seed=0, **changes):
     return folder
 
 
+def save_t5(folder, flan=True):
+    """Flan's has a gated MLP, and a head of its own that is not scaled."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": VOCAB, "d_model": 40, "d_kv": 7, "num_heads": 3, "d_ff": 70}
+    sizes |= {"num_layers": 2, "num_decoder_layers": 3, "relative_attention_max_distance": 20}
+    kind = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False} if flan else {}
+    settings = transformers.T5Config(**sizes, **kind, eos_token_id=END, decoder_start_token_id=0)
+    model = transformers.T5ForConditionalGeneration(settings)
+    if flan:
+        model.lm_head.weight = torch.nn.Parameter(0.2 * torch.randn(VOCAB, 40))
+    randomise(model).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
 def randomise(adapter, spread=0.05):
     with torch.no_grad():
         for weight in adapter.parameters():

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,19 +26,24 @@ class Pair(NamedTuple):
 
 
 class Adapter(nn.Module):
+    network: Any = None
+    """Weights that it runs on in place of the base's; see `FullAdapter`."""
+
     def __init__(
         self, pairs: dict[str, Pair], kind: HeadKind, head_weight: Tensor, head_bias: Tensor
     ) -> None:
         super().__init__()
 
         def own(tensor: Tensor) -> nn.Parameter:
-            copy = tensor.detach().to(head_weight.device, torch.float32, copy=True)
-            return nn.Parameter(copy.contiguous())
+            return nn.Parameter(tensor.detach().to(torch.float32, copy=True).contiguous())
 
         self.kind = kind
         self.pairs = {name: Pair(own(p.down), own(p.up), p.scale) for name, p in pairs.items()}
         self.factors = nn.ParameterList(x for pair in self.pairs.values() for x in pair[:2])
-        self.head_weight, self.head_bias = own(head_weight.view(-1)), own(head_bias.view(()))
+        self.head_weight, self.head_bias = (
+            own(head_weight.view(-1)),
+            own(head_bias.to(head_weight.device).view(())),
+        )
 
     @property
     def trainable(self) -> bool:

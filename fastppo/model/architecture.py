@@ -49,7 +49,9 @@ class Architecture:
     position_offset: int = 0
     projections: tuple[str, str] | None = None
     """Linears after the embedding and before the head, where their width is not the layers'."""
+    head: str = "lm_head"
     embedding_scale: float = 1.0
     logit_softcap: float | None = None
+    has_encoder: bool = False
     transposed: bool = False
     """Linears are stored [in, out], as GPT-2's Conv1D does."""

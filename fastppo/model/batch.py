@@ -1,9 +1,9 @@
 """Packed tokens, and which adapter each run of them uses. Every layer takes this as an argument."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +41,10 @@ class Batch:
     wanted_routes: list[Route]
     longest: int | None = None
     """The longest sequence, where the host can read it. None in a decoding step."""
+
+    def to(self, device: torch.device) -> "Batch":
+        tensors: Any = {name: x.to(device) for name, x in vars(self).items() if torch.is_tensor(x)}
+        return replace(self, **tensors)
 
 
 def pack(

@@ -1,115 +1,54 @@
-"""Builds the decoder from a checkpoint, quantising one linear at a time."""
+"""Builds the base from a checkpoint, and checks that the two agree."""
 
 import hashlib
-from dataclasses import dataclass
-from itertools import accumulate
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastppo.errors import InputError
-from fastppo.model.architecture import Architecture
+from fastppo.model.builder import Builder
 from fastppo.model.checkpoint import Checkpoint
 from fastppo.model.decoder import Decoder
 from fastppo.model.families import describe
-from fastppo.model.four_bit import STATE_KEYS, FourBitMatrix, FourBitWeight
 from fastppo.model.layers import Layer, Linear, Norm
+from fastppo.model.network import Network
 from fastppo.model.placement import Placement
-from fastppo.reference.attention import AttentionShape
-from fastppo.weights import FrozenWeight, HalfWeight, Int8Weight, Int16Weight, quantize
+from fastppo.model.t5 import T5, Block, Cross, Stack
 
 
-@dataclass(frozen=True)
-class _Builder:
-    architecture: Architecture
-    checkpoint: Checkpoint
-    placement: Placement
-    width: int
-
-    def vector(self, key: str) -> Tensor | None:
-        stored = self.checkpoint.get(key)
-        return None if stored is None else stored.to(self.placement.device, torch.float32)
-
-    def table(self, *keys: str) -> Tensor:
-        """An embedding or a head: never int8, and as stored unless the base is bfloat16."""
-        dtype = torch.bfloat16 if self.placement.base == "bfloat16" else None
-        return self.checkpoint.take(*keys).to(self.placement.device, dtype)
-
-    def norm(self, name: str) -> Norm:
-        arch = self.architecture
-        stored = (
-            self.checkpoint.take(f"{name}.weight") if arch.affine_norms else torch.ones(self.width)
-        )
-        weight = stored.to(self.placement.device, torch.float32)
-        bias = self.vector(f"{name}.bias")
-        return Norm(weight + arch.norm_offset, bias, arch.norm_eps, not arch.rms_norm)
-
-    def _matrix(self, name: str) -> Tensor | Int8Weight | FourBitMatrix:
-        stored = self.checkpoint.take(f"{name}.weight").to(self.placement.device)
-        if stored.dtype == torch.int8:
-            return Int8Weight(stored, self.checkpoint.take(f"{name}.SCB"))
-        found = {key: self.checkpoint.get(f"{name}.weight.{key}") for key in STATE_KEYS}
-        if state := {key: x for key, x in found.items() if x is not None}:
-            return FourBitMatrix.stored(stored, state)
-        stored = stored.T if self.architecture.transposed else stored
-        if self.placement.base == "nf4":
-            return FourBitMatrix.of(stored)
-        return quantize(stored) if self.placement.base == "int8" else stored
-
-    def linear(self, *names: str) -> Linear:
-        matrices: list[Any] = [self._matrix(name) for name in names]
-        weight: FrozenWeight
-        if self.placement.base == "int8":
-            values, absmax = zip(*((m.values, m.absmax) for m in matrices), strict=True)
-            weight = Int8Weight(torch.cat(values), torch.cat(absmax))
-        elif self.placement.base == "nf4":
-            weight = FourBitWeight(matrices, self.placement.dtype)
-        else:
-            weight = FrozenWeight(torch.cat(matrices).to(getattr(torch, self.placement.base)))
-        biases = [bias for name in names if (bias := self.vector(f"{name}.bias")) is not None]
-        if 0 < len(biases) < len(names):
-            raise InputError(f"only some of {', '.join(names)} have a bias; check the checkpoint")
-        ends = [0, *accumulate(matrix.shape[0] for matrix in matrices)]
-        parts = {name: range(ends[i], ends[i + 1]) for i, name in enumerate(names)}
-        return Linear(weight, torch.cat(biases) if biases else None, parts, self.placement.integer)
-
-    def layer(self, index: int, shape: AttentionShape) -> Layer:
-        names, prefix = self.architecture.layer, f"{self.architecture.layers}.{index}."
-        return Layer(
-            self.architecture,
-            shape,
-            self.norm(prefix + names.attention_norm),
-            self.linear(*(prefix + name for name in names.qkv)),
-            self.linear(prefix + names.attention_out),
-            self.norm(prefix + names.mlp_norm) if names.mlp_norm else None,
-            self.linear(*(prefix + name for name in names.mlp_in)),
-            self.linear(prefix + names.mlp_out),
-            [self.norm(prefix + name) for name in names.qk_norms or ()],
-            [self.norm(prefix + name) for name in names.output_norms or ()],
-            self.placement.dtype,
-        )
-
-    def head(self, matrix: Tensor) -> Linear:
-        bias = self.vector("lm_head.bias")
-        if self.placement.dtype != torch.float32:
-            return Linear(HalfWeight(matrix), bias, {}, False)
-        if not self.placement.integer:
-            return Linear(FrozenWeight(matrix), bias, {}, False)
-        weight = Int16Weight(*Int16Weight.round(matrix))
-        weight.for_gradients = quantize(matrix.T)
-        return Linear(weight, bias, {}, True)
-
-
-def _fingerprint(embedding: Tensor, layers: list[Layer]) -> str:
+def _fingerprint(embedding: Tensor, norms: Iterable[Norm]) -> str:
     """A hash of values that no base quantises, rounded to bfloat16 so that every base agrees."""
-    samples = [embedding[:64].flatten(), *(layer.attention_norm.weight for layer in layers)]
-    rounded = torch.cat([sample.to(torch.bfloat16) for sample in samples])
-    return hashlib.sha256(rounded.view(torch.int16).cpu().numpy().tobytes()).hexdigest()[:16]
+    samples = [embedding[:64].flatten(), *(norm.weight for norm in norms)]
+    rounded = torch.cat([sample.to("cpu", torch.bfloat16) for sample in samples])
+    return hashlib.sha256(rounded.view(torch.int16).numpy().tobytes()).hexdigest()[:16]
 
 
-def _check_shapes(decoder: Decoder, config: Any) -> None:
-    """The kernels trust these sizes, so weights that contradict their config stop here."""
+def _layer(builder: Builder, index: int) -> Layer:
+    arch, placement = builder.architecture, builder.placement
+    if placement.layer_devices:
+        builder = replace(
+            builder, placement=replace(placement, device=placement.layer_devices[index])
+        )
+    names, prefix = arch.layer, f"{arch.layers}.{index}."
+    return Layer(
+        arch,
+        arch.attention[index],
+        builder.norm(prefix + names.attention_norm),
+        builder.linear(*(prefix + name for name in names.qkv)),
+        builder.linear(prefix + names.attention_out),
+        builder.norm(prefix + names.mlp_norm) if names.mlp_norm else None,
+        builder.linear(*(prefix + name for name in names.mlp_in)),
+        builder.linear(prefix + names.mlp_out),
+        [builder.norm(prefix + name) for name in names.qk_norms or ()],
+        [builder.norm(prefix + name) for name in names.output_norms or ()],
+        placement.dtype,
+    )
+
+
+def _check_decoder(decoder: Decoder, config: Any) -> None:
     width, arch = config.hidden_size, decoder.architecture
     sizes: list[tuple[Any, Any]] = [(decoder.head.weight.shape, tuple(decoder.embedding.shape))]
     outer = decoder.embedding.shape[1]
@@ -127,8 +66,13 @@ def _check_shapes(decoder: Decoder, config: Any) -> None:
         ]
         norms += [(x, width) for x in (layer.attention_norm, layer.mlp_norm, *layer.output_norms)]
         norms += [(x, shape.head_dim) for x in layer.qk_norms]
+    _check_sizes(sizes, norms, (*decoder.linears, decoder.head))
+
+
+def _check_sizes(sizes: list[Any], norms: list[Any], linears: Iterable[Linear]) -> None:
+    """The kernels trust these sizes, so weights that contradict their config stop here."""
     vectors = [(x, size) for norm, size in norms if norm for x in (norm.weight, norm.bias)]
-    vectors += [(x.bias, x.weight.shape[0]) for x in (*decoder.linears, decoder.head)]
+    vectors += [(x.bias, x.weight.shape[0]) for x in linears]
     sizes += [(tuple(x.shape), (size,)) for x, size in vectors if x is not None]
     for found, needed in sizes:
         if found != needed:
@@ -138,28 +82,90 @@ def _check_shapes(decoder: Decoder, config: Any) -> None:
             )
 
 
-def build_decoder(config: Any, checkpoint: Checkpoint, placement: Placement) -> Decoder:
-    arch = describe(config)
-    builder = _Builder(arch, checkpoint, placement, config.hidden_size)
+def _decoder(builder: Builder, config: Any) -> Decoder:
+    arch, placement, tied = builder.architecture, builder.placement, config.tie_word_embeddings
     embedding = builder.table(f"{arch.embedding}.weight")
-    tied = config.tie_word_embeddings
     head = builder.head(embedding if tied else builder.table("lm_head.weight", "embed_out.weight"))
-    layers = [builder.layer(index, shape) for index, shape in enumerate(arch.attention)]
+    layers = [_layer(builder, index) for index in range(len(arch.attention))]
+    fingerprint = _fingerprint(embedding, (layer.attention_norm for layer in layers))
     decoder = Decoder(
-        arch,
-        embedding,
+        *(arch, embedding, head, placement.backend, fingerprint, placement.dtype),
         builder.table(f"{arch.positions}.weight") if arch.positions else None,
         None if arch.frequencies is None else arch.frequencies.to(placement.device),
         [builder.linear(name) for name in arch.projections or ()],
         layers,
         builder.norm(arch.final_norm) if arch.final_norm else None,
-        head,
-        placement.backend,
-        _fingerprint(embedding, layers),
+        tied,
     )
-    checkpoint.check_all_used()
-    _check_shapes(decoder, config)
+    builder.checkpoint.check_all_used()
+    _check_decoder(decoder, config)
     return decoder
+
+
+def _t5(builder: Builder, config: Any) -> T5:
+    arch, placement, names = builder.architecture, builder.placement, builder.architecture.layer
+    width, heads = config.d_model, config.num_heads * config.d_kv
+    sizes: list[Any] = []
+    norms: list[Any] = []
+
+    def linear(prefix: str, parts: Iterable[str], out: int, inner: int) -> Linear:
+        built = builder.linear(*(prefix + part for part in parts))
+        sizes.append((built.weight.shape, (len(built.parts) * out, inner)))
+        return built
+
+    def norm(name: str) -> Norm:
+        norms.append((built := builder.norm(name), width))
+        return built
+
+    def block(prefix: str, crossing: bool) -> Block:
+        own, other = f"{prefix}0.SelfAttention.", f"{prefix}1.EncDecAttention."
+        mlp = f"{prefix}{1 + crossing}."
+        cross = None
+        if crossing:
+            query, keys = linear(other, "q", heads, width), linear(other, "kv", heads, width)
+            cross = Cross(
+                norm(f"{prefix}1.layer_norm"), query, keys, linear(other, "o", width, heads)
+            )
+        return Block(
+            norm(f"{prefix}0.{names.attention_norm}"),
+            linear(own, names.qkv, heads, width),
+            linear(own, [names.attention_out], width, heads),
+            cross,
+            norm(f"{mlp}{names.mlp_norm}"),
+            linear(mlp, names.mlp_in, config.d_ff, width),
+            linear(mlp, [names.mlp_out], width, config.d_ff),
+        )
+
+    def stack(name: str, count: int) -> Stack:
+        key = f"{name}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+        biases, causal = builder.table(key).float(), name == "decoder"
+        sizes.append((biases.shape, (config.relative_attention_num_buckets, config.num_heads)))
+        blocks = [block(f"{name}.block.{index}.layer.", causal) for index in range(count)]
+        final = norm(f"{name}.final_layer_norm")
+        return Stack(blocks, final, biases, config.relative_attention_max_distance, causal)
+
+    embedding = builder.table("shared.weight", "encoder.embed_tokens.weight")
+    # transformers 5 calls every T5 tied, and then loads a head of its own if there is one.
+    untied = "lm_head.weight" in builder.checkpoint
+    head = builder.head(builder.table("lm_head.weight") if untied else embedding)
+    sizes += [(head.weight.shape, embedding.shape), (embedding.shape[1], width)]
+    stacks = stack("encoder", config.num_layers), stack("decoder", config.num_decoder_layers)
+    builder.checkpoint.check_all_used()
+    _check_sizes(sizes, norms, [head])
+    fingerprint = _fingerprint(embedding, (built for built, _ in norms))
+    scaled = getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
+    start = getattr(config, "decoder_start_token_id", None)
+    return T5(
+        *(arch, embedding, head, placement.backend, fingerprint, placement.dtype),
+        *stacks,
+        config.pad_token_id if start is None else start,
+        width**-0.5 if scaled else 1.0,
+    )
+
+
+def build_network(config: Any, checkpoint: Checkpoint, placement: Placement) -> Network:
+    builder = Builder(describe(config), checkpoint, placement, config.hidden_size)
+    return (_t5 if builder.architecture.has_encoder else _decoder)(builder, config)
 
 
 def check_quantisation(config: Any, base: str) -> None:

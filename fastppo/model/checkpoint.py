@@ -5,17 +5,18 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-import transformers
 from safetensors import safe_open
 from torch import Tensor
 
 from fastppo.errors import InputError
 from fastppo.model.four_bit import STATE_KEYS
+from fastppo.model.pretrained import auto_class
 
 # Buffers that older checkpoints store, heads that are tied or not ours, and bitsandbytes' marker.
 _UNUSED = re.compile(
     r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$|\.weight_format$"
     r"|^(lm_head|embed_out|score|v_head|multiple_choice_head)\."
+    r"|^(en|de)coder\.embed_tokens\.|EncDecAttention\.relative_attention_bias"
 )
 
 
@@ -47,7 +48,7 @@ class Checkpoint:
     def random(cls, config: Any, seed: int, device: torch.device) -> "Checkpoint":
         """Random weights of the config's shapes, made on the device."""
         with torch.device("meta"):
-            shapes = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+            shapes = auto_class(config).from_config(config).state_dict()
         generator = torch.Generator(device).manual_seed(seed)
 
         def read(key: str) -> Tensor:
@@ -55,6 +56,9 @@ class Checkpoint:
             return noise + 1 if noise.dim() == 1 and key.endswith("weight") else noise
 
         return cls(shapes, read)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._unread
 
     def get(self, key: str) -> Tensor | None:
         """Checkpoints saved from the bare decoder lack the first part of each name."""
@@ -69,7 +73,7 @@ class Checkpoint:
         for key in keys:
             if (tensor := self.get(key)) is not None:
                 return tensor
-        raise InputError(f"the checkpoint has no {keys[0]}; it must be a causal language model")
+        raise InputError(f"the checkpoint has no {keys[0]}; it must be a whole language model")
 
     def check_all_used(self) -> None:
         if extra := sorted(key for key in self._unread if not _UNUSED.search(key)):

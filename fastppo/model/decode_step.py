@@ -1,4 +1,4 @@
-"""One more token for each live sequence."""
+"""A decoder's part in generation: the prompts, then one more token for each live sequence."""
 
 from typing import Any, Protocol
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastppo.backends import CPU, TRITON
 from fastppo.model.adapter import Adapter
-from fastppo.model.batch import Batch, routes_for
+from fastppo.model.batch import Batch, pack, routes_for, split_by_tokens, to_device
 from fastppo.model.decoder import Decoder
 from fastppo.model.graphed_step import GraphedStep
 from fastppo.model.kv_cache import KVCache
@@ -15,6 +15,8 @@ from fastppo.model.layers import Layer, Linear, Norm
 from fastppo.ops.multi_lora_linear import describe, describe_update, is_gpu
 from fastppo.reference.activation import KINDS
 from fastppo.weights import PackedWeight
+
+_PREFILL_TOKENS, _GPU_PREFILL_TOKENS = 512, 8192
 
 
 class DecodeStep(Protocol):
@@ -72,9 +74,37 @@ class FusedStep(PlainStep):
 
 
 def decode_step(decoder: Decoder, adapter: Adapter | None, cache: KVCache) -> DecodeStep:
-    if all(map(is_gpu, decoder.kernels())) and not TRITON.interpreted:
+    if all(map(is_gpu, decoder.kernels())) and not TRITON.interpreted and not decoder.spread:
         return GraphedStep(PlainStep(decoder, adapter, cache), cache.slots)
     on_cpu = all(x is not None and x is CPU.kernels for x in decoder.kernels())
     # The fused step holds every weight as the kernels read it, which would unpack them all.
     packed = isinstance(decoder.linears[0].weight, PackedWeight)
     return (FusedStep if on_cpu and not packed else PlainStep)(decoder, adapter, cache)
+
+
+def _prefill(
+    decoder: Decoder, adapter: Adapter | None, prompts: list[list[int]], cache: KVCache
+) -> Tensor:
+    """Equal prompts, such as a group's, are run once."""
+    device, parts, firsts = decoder.device, [], dict[tuple[int, ...], int]()
+    sources = [firsts.setdefault(tuple(prompt), row) for row, prompt in enumerate(prompts)]
+    distinct, slots = list(firsts), torch.tensor(list(firsts.values()))
+    most = _GPU_PREFILL_TOKENS if is_gpu(decoder.kernels().attention) else _PREFILL_TOKENS
+    for rows in split_by_tokens([len(prompt) for prompt in distinct], most):
+        tokens = torch.tensor([token for prompt in distinct[rows] for token in prompt])
+        lengths = torch.tensor([len(prompt) for prompt in distinct[rows]])
+        batch = pack(tokens, lengths, [adapter], [lengths.cumsum(0) - 1], device)
+        view = cache.view(to_device(slots[rows], device), batch.positions)
+        parts.append(decoder.hidden(batch, view))
+    if len(distinct) == len(prompts):
+        return torch.cat(parts)
+    cache.copy_from(to_device(torch.tensor(sources), device))
+    return torch.cat(parts)[to_device(torch.searchsorted(slots, torch.tensor(sources)), device)]
+
+
+def begin(
+    decoder: Decoder, adapter: Adapter | None, prompts: list[list[int]], steps: int
+) -> tuple[Tensor, DecodeStep]:
+    """(the hidden state that predicts each reply's first token, the step for the others)."""
+    cache = KVCache(decoder, len(prompts), max(map(len, prompts)) + steps - 1)
+    return _prefill(decoder, adapter, prompts, cache), decode_step(decoder, adapter, cache)

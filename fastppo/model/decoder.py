@@ -1,43 +1,28 @@
-"""The frozen base: one decoder that serves every supported family."""
+"""One decoder that serves every supported family."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fastppo.backends import kernels_for
-from fastppo.model.adapter import Shapes
-from fastppo.model.architecture import Architecture
-from fastppo.model.batch import Batch
+from fastppo.model.adapter import Adapter
+from fastppo.model.batch import Batch, pack
 from fastppo.model.layers import Kernels, Layer, Linear, Norm
+from fastppo.model.network import Network, Packed
 from fastppo.reference.attention import LayerCache
-from fastppo.weights import HalfWeight
 
 
 @dataclass(frozen=True)
-class Decoder:
-    architecture: Architecture
-    embedding: Tensor
+class Decoder(Network):
     position_embedding: Tensor | None
     frequencies: Tensor | None
     projections: list[Linear]
     layers: list[Layer]
     final_norm: Norm | None
-    head: Linear
-    backend: str | None
-    fingerprint: str
-    """Tells one model's weights from another's, whatever precision they are loaded in."""
-
-    @property
-    def device(self) -> torch.device:
-        return self.embedding.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """Of the activations that enter the layers' linears."""
-        return self.layers[0].dtype
+    tied: bool
+    """Whether the head's matrix is the embedding."""
 
     @property
     def linears(self) -> list[Linear]:
@@ -45,22 +30,19 @@ class Decoder:
         return [linear for group in (*inner, self.projections) for linear in group]
 
     @property
-    def nbytes(self) -> int:
-        """Of the matrices, which is nearly all. A tied head may be the embedding itself."""
-        weights = [linear.weight for linear in (*self.linears, self.head)]
-        shared = self.head.weight.data.data_ptr() == self.embedding.data_ptr()
-        return sum(x.nbytes for x in weights) + (0 if shared else self.embedding.nbytes)
+    def spread(self) -> bool:
+        """Whether it lies on several devices."""
+        return any(layer.device != self.device for layer in self.layers)
 
-    @property
-    def shapes(self) -> Shapes:
-        return {
-            name: (len(columns), linear.weight.shape[1])
-            for linear in self.linears
-            for name, columns in linear.parts.items()
-        }
-
-    def kernels(self) -> Kernels:
-        return Kernels(*(kernels_for(op, self.backend, self.embedding) for op in Kernels._fields))
+    def run(
+        self,
+        packed: Packed,
+        adapters: Sequence[Adapter | None],
+        wanted: Sequence[Tensor],
+        recompute: bool = False,
+    ) -> Tensor:
+        batch = pack(packed.tokens, packed.lengths, adapters, wanted, self.device)
+        return self.hidden(batch, recompute=recompute)
 
     def hidden(
         self, batch: Batch, cache: list[LayerCache] | None = None, recompute: bool = False
@@ -69,13 +51,16 @@ class Decoder:
         kernels = self.kernels()
         x, rotary = self.embed(kernels, batch), self.rotary(batch.positions)
         for index, layer in enumerate(self.layers):
+            if (device := layer.device) != x.device:
+                x, batch = x.to(device), batch.to(device)
+                rotary = rotary and (rotary[0].to(device), rotary[1].to(device))
             is_last = index == len(self.layers) - 1
             inputs: Any = kernels, x, batch, rotary, cache[index] if cache else None, is_last
             if recompute:
                 x = checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=False)
             else:
                 x = layer(*inputs)
-        return self.finish(kernels, x, batch)
+        return self.finish(kernels, x.to(self.device), batch)
 
     def embed(self, kernels: Kernels, batch: Batch) -> Tensor:
         arch = self.architecture
@@ -94,25 +79,6 @@ class Decoder:
         if self.projections:
             x = self.projections[1](kernels, x.to(self.dtype), batch.wanted_routes).float()
         return x
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, vocab], before any soft cap. For few rows: the fused ops serve the rest."""
-        weight, zeros = self.head.weight, None
-        if isinstance(weight, HalfWeight):
-            # A linear's result takes its residual's dtype, and logits must stay float32.
-            zeros = hidden.new_zeros((len(hidden), weight.shape[0]))
-            hidden = hidden.to(weight.data.dtype)
-        return self.head(self.kernels(), hidden, [], zeros)
-
-    def head_options(self, temperature: float) -> dict[str, Any]:
-        """The keyword arguments that make the ops from hidden states compute this model's head."""
-        softcap, bias = self.architecture.logit_softcap, self.head.bias
-        return {
-            "bias": bias,
-            "temperature": temperature,
-            "softcap": softcap,
-            "backend": self.backend,
-        }
 
     def rotary(self, positions: Tensor) -> tuple[Tensor, Tensor] | None:
         if self.frequencies is None:

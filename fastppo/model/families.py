@@ -167,6 +167,7 @@ def _gpt_neox(config: Any) -> Architecture:
         _activation(config, config.hidden_act),
         config.layer_norm_eps,
         parallel=config.use_parallel_residual,
+        head="embed_out",
         **rotary,
     )
 
@@ -216,6 +217,23 @@ def _opt(config: Any) -> Architecture:
     )
 
 
+def _t5(config: Any) -> Architecture:
+    """Names are relative to a block's sublayers, which the two stacks number differently."""
+    inputs = ("wi_0", "wi_1") if config.is_gated_act else ("wi",)
+    mlp = tuple(f"DenseReluDense.{name}" for name in inputs), "DenseReluDense.wo"
+    return Architecture(
+        "shared",
+        "block",
+        None,
+        LayerNames("layer_norm", ("q", "k", "v"), "o", "layer_norm", *mlp),
+        _attention(config, head_dim=config.d_kv)[:1] * config.num_decoder_layers,
+        _activation(config, config.dense_act_fn),
+        config.layer_norm_epsilon,
+        rms_norm=True,
+        has_encoder=True,
+    )
+
+
 FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "falcon": _falcon,
     "gemma2": _gemma2,
@@ -227,6 +245,7 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "opt": _opt,
     "qwen2": _llama,
     "qwen3": _qwen3,
+    "t5": _t5,
 }
 
 
@@ -237,3 +256,8 @@ def describe(config: Any) -> Architecture:
             f"use one of these types: {', '.join(FAMILIES)}"
         )
     return FAMILIES[config.model_type](config)
+
+
+def context_of(config: Any) -> int:
+    """The most tokens in a prompt and its reply. T5's relative positions set no limit."""
+    return 1 << 30 if config.is_encoder_decoder else config.max_position_embeddings

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,17 +11,15 @@ from torch import Tensor
 
 from fastppo import ops
 from fastppo.errors import InputError
+from fastppo.model import decode_step, t5
 from fastppo.model.adapter import Adapter
-from fastppo.model.batch import pack, split_by_tokens, to_device
-from fastppo.model.decode_step import decode_step
-from fastppo.model.decoder import Decoder
-from fastppo.model.kv_cache import KVCache
+from fastppo.model.batch import to_device
+from fastppo.model.network import Network
 from fastppo.model.text import Stops
 from fastppo.ops.arguments import check_softmax
 from fastppo.ops.multi_lora_linear import is_gpu
 from fastppo.ops.sample import check_truncation
 
-_PREFILL_TOKENS, _GPU_PREFILL_TOKENS = 512, 8192
 _CHECK_STEPS = 8
 """Steps between looks for stop strings, which means decoding, and on a GPU for end tokens too,
 which means waiting for it. Rows run a little past their end, and are cut after."""
@@ -65,7 +64,7 @@ class Generation:
 
 @dataclass(frozen=True)
 class Sampler:
-    decoder: Decoder
+    decoder: Network
     adapter: Adapter | None
     sampling: Sampling
     end_tokens: Sequence[int]
@@ -94,15 +93,14 @@ class Sampler:
         """(tokens, logprobs, values), each [batch, max_new_tokens]. Undrawn tokens are -1."""
         device, steps = self.decoder.device, self.sampling.max_new_tokens
         lengths = [len(prompt) for prompt in prompts]
-        cache = KVCache(self.decoder, len(prompts), max(lengths) + steps - 1)
         tokens = torch.full(uniform.shape, _FAILED, device=device)
         logprobs, values = torch.zeros(2, *uniform.shape, device=device)
         end_tokens = to_device(torch.tensor(self.end_tokens, dtype=torch.int64), device)
         uniform, positions = to_device(uniform, device), to_device(torch.tensor(lengths), device)
         live = torch.arange(len(prompts), device=device)
 
-        hidden = self._prefill(prompts, cache)
-        advance = decode_step(self.decoder, self.adapter, cache)
+        begin: Any = t5.begin if isinstance(self.decoder, t5.T5) else decode_step.begin
+        hidden, advance = begin(self.decoder, self.adapter, prompts, steps)
         for step in range(steps):
             banned = end_tokens if step < self.sampling.min_new_tokens else None
             drawn, logp = self._draw(hidden, uniform[live, step], banned)
@@ -151,26 +149,6 @@ class Sampler:
         if not self.stops.found(prompt, tokens[: size - 1]):
             raise InputError("a row of logits holds NaN or +inf, or leaves no token to draw")
         return self.stops.cut(prompt, tokens[: size - 1])
-
-    def _prefill(self, prompts: list[list[int]], cache: KVCache) -> Tensor:
-        """Fills the cache, and returns the hidden state at each prompt's last token.
-
-        Equal prompts, such as a group's, are run once.
-        """
-        device, parts, firsts = self.decoder.device, [], dict[tuple[int, ...], int]()
-        sources = [firsts.setdefault(tuple(prompt), row) for row, prompt in enumerate(prompts)]
-        distinct, slots = list(firsts), torch.tensor(list(firsts.values()))
-        most = _GPU_PREFILL_TOKENS if self._on_gpu else _PREFILL_TOKENS
-        for rows in split_by_tokens([len(prompt) for prompt in distinct], most):
-            tokens = torch.tensor([token for prompt in distinct[rows] for token in prompt])
-            lengths = torch.tensor([len(prompt) for prompt in distinct[rows]])
-            batch = pack(tokens, lengths, [self.adapter], [lengths.cumsum(0) - 1], device)
-            view = cache.view(to_device(slots[rows], device), batch.positions)
-            parts.append(self.decoder.hidden(batch, view))
-        if len(distinct) == len(prompts):
-            return torch.cat(parts)
-        cache.copy_from(to_device(torch.tensor(sources), device))
-        return torch.cat(parts)[to_device(torch.searchsorted(slots, torch.tensor(sources)), device)]
 
     def _draw(
         self, hidden: Tensor, uniform: Tensor, banned: Tensor | None

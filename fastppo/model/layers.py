@@ -1,4 +1,4 @@
-"""The parts of the frozen decoder. They hold no state that a call changes."""
+"""The parts of a decoder. They hold no state that a call changes."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from fastppo.ops.multi_lora_linear import lora_linear
 from fastppo.ops.norm import norm
 from fastppo.reference.attention import AttentionShape, LayerCache
 from fastppo.reference.multi_lora_linear import LowRank
-from fastppo.weights import FrozenWeight
+from fastppo.weights import Weight
 
 
 class Kernels(NamedTuple):
@@ -30,7 +30,7 @@ class Kernels(NamedTuple):
 class Linear:
     """One product for one or more of transformers' linears that share an input."""
 
-    weight: FrozenWeight
+    weight: Weight
     bias: Tensor | None
     parts: dict[str, range]
     """Each original module's output columns."""
@@ -59,6 +59,8 @@ class Norm:
     bias: Tensor | None
     eps: float
     center: bool
+    name: str | None
+    """As in transformers. None for a norm that has no weights there."""
 
     def __call__(self, kernels: Kernels, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return norm(kernels.norm, x, self.weight, self.bias, self.eps, self.center, dtype)
@@ -78,6 +80,10 @@ class Layer:
     output_norms: list[Norm]
     dtype: torch.dtype
     """Of the activations inside a branch. The residual stream is float32."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.attention_norm.weight.device
 
     @property
     def gated(self) -> bool:

@@ -1,7 +1,8 @@
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -9,20 +10,32 @@ from torch import Tensor, nn
 from fastppo import ranks
 from fastppo.errors import InputError, warn_once
 from fastppo.memory import keep_freed_memory
-from fastppo.model import peft_format, pretrained
+from fastppo.model import full_format, peft_format, pretrained
 from fastppo.model.adapter import DEFAULT_RANK, Adapter, HeadKind, new_head, new_pairs
-from fastppo.model.build import build_decoder, check_quantisation
+from fastppo.model.build import build_network, check_quantisation
 from fastppo.model.checkpoint import Checkpoint
-from fastppo.model.families import describe
+from fastppo.model.decoder import Decoder
+from fastppo.model.device_map import MaxMemory, check_arguments, spread
+from fastppo.model.families import context_of, describe
+from fastppo.model.files import Files, write_files
+from fastppo.model.full import FullAdapter
 from fastppo.model.generation import Generation, Sampler, Sampling, uniforms
 from fastppo.model.parity import check_parity
-from fastppo.model.placement import Base, Placement, resolve_device
+from fastppo.model.placement import QUANTISED, Base, Placement, resolve_device
 from fastppo.model.scoring import AdapterOutput, Layout, score
 from fastppo.model.text import Prompt, Stops, Text
 from fastppo.ops.multi_lora_linear import Activations
 
 REFERENCE = "reference"
 """The one name that needs no adapter: until one is loaded under it, it is the bare base."""
+
+
+def _with_float_activations(placement: Placement) -> Placement:
+    """torch's attention rounds by the batch's shape, and int8 activations would magnify that."""
+    if placement.activations == "int8":
+        raise InputError("an encoder-decoder has no int8 activations; leave activations unset")
+    warn_once("an encoder-decoder multiplies its int8 weights with floats, which is slower")
+    return replace(placement, activations="float")
 
 
 class MultiAdapterModel(nn.Module):
@@ -39,9 +52,11 @@ class MultiAdapterModel(nn.Module):
     ) -> None:
         """Use `from_pretrained` or `from_config`."""
         super().__init__()
+        if config.is_encoder_decoder and placement.integer:
+            placement = _with_float_activations(placement)
         check_parity(config, placement.on_cpu_kernels)
         self.name, self.config, self.placement = name, config, placement
-        self.decoder = build_decoder(config, checkpoint, placement)
+        self.decoder = build_network(config, checkpoint, placement)
         if placement.base == "nf4":
             warn_once(
                 "an nf4 base is unpacked for each product: it saves memory, and is slower than int8"
@@ -50,7 +65,7 @@ class MultiAdapterModel(nn.Module):
             keep_freed_memory()
         self.adapters: dict[str, Adapter] = {}
         self.tokenizer, self.text = tokenizer, Text(tokenizer, name)
-        self.context: int = config.max_position_embeddings
+        self.context = context_of(config)
         rows = len(self.decoder.embedding)
         self.vocab_size = rows if tokenizer is None else min(rows, len(tokenizer))
         listed = [getattr(tokenizer, "eos_token_id", None), config.eos_token_id, end_tokens]
@@ -67,17 +82,22 @@ class MultiAdapterModel(nn.Module):
         activations: Activations | None = None,
         backend: str | None = None,
         tokenizer: Any = None,
+        device_map: Literal["auto"] | None = None,
+        max_memory: MaxMemory | None = None,
     ) -> "MultiAdapterModel":
         """Loads a model from the Hugging Face Hub or a folder, onto this rank's device.
 
         On the CPU an int8 base multiplies int8 activations, unless `activations` is "float".
+        `device_map` spreads the layers over all cards, or over those that `max_memory` names.
         """
         name = os.fspath(name)
+        check_arguments(device_map, max_memory, device)
         placement = Placement(base, resolve_device(device), activations, backend)
         with pretrained.loading(name):
             config = pretrained.load_config(name)
             describe(config)  # refuses an unsupported model before its weights are downloaded
             check_quantisation(config, base)
+            placement = spread(placement, config, max_memory) if device_map else placement
             tokenizer = pretrained.load_tokenizer(name) if tokenizer is None else tokenizer
             checkpoint = Checkpoint.from_files(pretrained.weight_files(name))
             end_tokens = pretrained.listed_end_tokens(name)
@@ -135,16 +155,35 @@ class MultiAdapterModel(nn.Module):
         targets: Sequence[str] | None = None,
         head: HeadKind = "value",
         seed: int | None = None,
+        lora: bool = True,
     ) -> Adapter:
         """A trainable adapter that starts as no change. head="score" makes a reward model.
 
         `alpha` defaults to twice the rank, and `targets` to every linear but the output head.
+        Without `lora` it is a float32 copy of the whole base, and every weight of it is trained.
         """
-        alpha = 2 * rank if alpha is None else alpha
         generator = None if seed is None else torch.Generator().manual_seed(seed)
-        pairs = new_pairs(self.decoder.shapes, rank, alpha, targets, generator)
+        if not lora:
+            if (rank, alpha, targets, head) != (DEFAULT_RANK, None, None, "value"):
+                raise InputError(
+                    "without LoRA an adapter is a whole policy; drop its other options"
+                )
+            if self.base in QUANTISED:
+                raise InputError(
+                    f"full fine-tuning starts from the base, which {self.base} has rounded; "
+                    "use the base float32 or bfloat16"
+                )
+            return self._register(name, self._whole_copy())
+        alpha = 2 * rank if alpha is None else alpha
+        pairs = self.decoder.place(new_pairs(self.decoder.shapes, rank, alpha, targets, generator))
         weight = new_head(self.decoder.embedding.shape[1], head, generator).to(self.device)
         return self._register(name, Adapter(pairs, head, weight, torch.zeros(())))
+
+    def _whole_copy(self) -> FullAdapter:
+        if not isinstance(self.decoder, Decoder):
+            raise InputError("an encoder-decoder cannot be fully fine-tuned; use LoRA")
+        weight = new_head(self.decoder.embedding.shape[1], "value", None).to(self.device)
+        return FullAdapter(self.decoder, "value", weight, torch.zeros(()))
 
     def load_adapter(
         self,
@@ -154,11 +193,16 @@ class MultiAdapterModel(nn.Module):
         trainable: bool = False,
         any_base: bool = False,
     ) -> Adapter:
-        """Loads a PEFT LoRA folder. `any_base` accepts one made for another model of this shape."""
-        shapes, width = self.decoder.shapes, self.decoder.embedding.shape[1]
-        adapter = peft_format.read_adapter(Path(folder), shapes, width, self.origin, self.device)
-        peft_format.check_origin(Path(folder), self.origin, any_base)
-        return self._register(name, adapter.requires_grad_(trainable))
+        """Loads a PEFT LoRA folder, or a fully trained model that `save_adapter` wrote.
+
+        `any_base` accepts one made for another model of this shape.
+        """
+        path, adapter = Path(folder), None
+        if peft_format.read_settings(path)[1].get("full"):
+            full_format.read_into(adapter := self._whole_copy(), path)
+        loaded = adapter or peft_format.read_adapter(path, self.decoder, self.origin)
+        peft_format.check_origin(path, self.origin, any_base)
+        return self._register(name, loaded.requires_grad_(trainable))
 
     def copy_adapter(
         self, source: str, name: str, *, trainable: bool = True, head: HeadKind | None = None
@@ -167,14 +211,17 @@ class MultiAdapterModel(nn.Module):
         return self._register(name, self.adapter(source).copy(head).requires_grad_(trainable))
 
     def save_adapter(self, name: str, folder: str | os.PathLike[str]) -> None:
-        """Writes a folder that `PeftModel.from_pretrained` and `load_adapter` open. Rank 0 only."""
+        """Rank 0 writes a folder for `load_adapter` and PEFT; without LoRA, for transformers."""
         files = self.adapter_files(self.adapter(name))
         if ranks.first():
-            peft_format.write_files(Path(folder), files)
+            write_files(Path(folder), files)
 
-    def adapter_files(self, adapter: Adapter) -> dict[str, bytes]:
+    def adapter_files(self, adapter: Adapter) -> Files:
         """What `save_adapter` writes, by file name."""
-        return peft_format.adapter_files(adapter, self.origin, self.decoder.architecture.transposed)
+        if isinstance(adapter, FullAdapter):
+            described = self.config, self.tokenizer, self.end_tokens
+            return full_format.model_files(adapter, self.origin, *described)
+        return peft_format.adapter_files(adapter, self.origin, self.decoder.architecture)
 
     def _register(self, name: str, adapter: Adapter) -> Adapter:
         if adapter.kind not in get_args(HeadKind):
@@ -221,16 +268,19 @@ class MultiAdapterModel(nn.Module):
         entropy: bool = False,
         token_scores: bool = False,
         gradient_checkpointing: bool = False,
+        reply_start: int | None = None,
     ) -> dict[str, AdapterOutput]:
         """Runs input_ids [batch, length] under each of `adapters`, in one pass over the base.
 
         `output_mask` [batch, length] marks the tokens whose outputs are needed; the others give 0
         and skip the head. Inputs may stay on the CPU, which spares a GPU the wait.
+        `reply_start` is the column at which replies begin: earlier tokens give 0 too, and are what
+        an encoder reads.
         """
         names = [adapters] if isinstance(adapters, str) else list(adapters)
         if not names:
             raise InputError("adapters is empty; name at least one")
-        layout = Layout(input_ids, attention_mask, output_mask, token_scores)
+        layout = Layout(input_ids, attention_mask, output_mask, token_scores, reply_start)
         self._check_tokens(layout.tokens, max(layout.lengths.tolist(), default=0))
         routed = [self._routed(name) for name in names]
         outputs = score(self.decoder, layout, routed, temperature, entropy, gradient_checkpointing)
@@ -269,5 +319,6 @@ class MultiAdapterModel(nn.Module):
         self._check_tokens(flat, max(map(len, ids)) + max_new_tokens)
 
         stops = Stops(self.text, [stop] if isinstance(stop, str) else stop)
-        sampler = Sampler(self.decoder, routed, sampling, self.end_tokens, self.vocab_size, stops)
+        network = self.decoder if routed is None else routed.network or self.decoder
+        sampler = Sampler(network, routed, sampling, self.end_tokens, self.vocab_size, stops)
         return sampler.generate(ids, uniforms(seed, len(ids), max_new_tokens), batch_size)

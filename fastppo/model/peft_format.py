@@ -2,9 +2,7 @@
 
 import json
 import math
-import os
 import re
-import tempfile
 from collections import Counter
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,17 +10,17 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
-from torch import Tensor
+from safetensors.torch import load_file
 
 from fastppo.errors import InputError, first_line, warn_once
-from fastppo.model.adapter import Adapter, Pair, Shapes, matching
+from fastppo.model.adapter import Adapter, Pair, matching
+from fastppo.model.architecture import Architecture
+from fastppo.model.files import Files, Tensors
+from fastppo.model.network import Network
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 NOTES, VALUE_HEAD = "fastppo.json", "value_head.safetensors"
-ASIDE = ".writing-"
-"""Starts the name of a folder whose files are not whole yet."""
 _PREFIX = "base_model.model."
 _SCORE = f"{_PREFIX}score.weight"
 
@@ -48,7 +46,15 @@ class Origin:
     fingerprint: str
 
 
-def adapter_files(adapter: Adapter, origin: Origin, transposed: bool) -> dict[str, bytes]:
+def notes_for(adapter: Adapter, origin: Origin) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, "head": adapter.kind, **asdict(origin)}
+
+
+def value_head_file(adapter: Adapter) -> Tensors:
+    return Tensors({"weight": adapter.head_weight, "bias": adapter.head_bias})
+
+
+def adapter_files(adapter: Adapter, origin: Origin, architecture: Architecture) -> Files:
     tensors = {}
     for name, pair in adapter.pairs.items():
         tensors[f"{_PREFIX}{name}.lora_A.weight"] = pair.down
@@ -56,52 +62,29 @@ def adapter_files(adapter: Adapter, origin: Origin, transposed: bool) -> dict[st
     sizes = {name: (len(p.down), p.scale * len(p.down)) for name, p in adapter.pairs.items()}
     (rank, alpha), _ = Counter(sizes.values()).most_common(1)[0]
     has_score_head = adapter.kind != "value"
+    task = "SEQ_2_SEQ_LM" if architecture.has_encoder else "CAUSAL_LM"
     config = {
         "peft_type": "LORA",
-        "task_type": "SEQ_CLS" if has_score_head else "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if has_score_head else task,
         "base_model_name_or_path": origin.model,
         "r": rank,
         "lora_alpha": alpha,
         "rank_pattern": {name: r for name, (r, _) in sizes.items() if r != rank},
         "alpha_pattern": {name: a for name, (_, a) in sizes.items() if a != alpha},
         "target_modules": list(adapter.pairs),
-        "fan_in_fan_out": transposed,
+        "fan_in_fan_out": architecture.transposed,
         "modules_to_save": ["score"] if has_score_head else None,
     }
-    notes: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        "head": adapter.kind,
-        **asdict(origin),
-    }
-
-    def serialise(named: dict[str, Tensor]) -> bytes:
-        return save(
-            {key: x.detach().cpu().contiguous() for key, x in named.items()}, {"format": "pt"}
-        )
-
-    files = {}
+    notes, files = notes_for(adapter, origin), dict[str, bytes | Tensors]()
     if has_score_head:
         tensors[_SCORE] = adapter.head_weight[None]
         notes["score_bias"] = adapter.head_bias.item()
     else:
-        files[VALUE_HEAD] = serialise({"weight": adapter.head_weight, "bias": adapter.head_bias})
-    files |= {WEIGHTS: serialise(tensors)}
+        files[VALUE_HEAD] = value_head_file(adapter)
+    files |= {WEIGHTS: Tensors(tensors)}
     return files | {
         name: json.dumps(x, indent=2).encode() for name, x in ((NOTES, notes), (CONFIG, config))
     }
-
-
-def write_files(folder: Path, files: dict[str, bytes]) -> None:
-    """Writes everything aside first, so that a full disk leaves the old files whole."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=ASIDE, dir=folder) as aside:
-        for name, content in files.items():
-            with open(Path(aside, name), "wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-        for name in files:
-            os.replace(Path(aside, name), folder / name)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -118,6 +101,14 @@ def _read(path: Path) -> dict[str, Any]:
 
 def read_settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """(PEFT's config, our notes). Needs no model, so it can fail before one is loaded."""
+    notes = _read(folder / NOTES) if (folder / NOTES).exists() else {}
+    if notes and notes.get("format_version") != FORMAT_VERSION:
+        raise InputError(
+            f"{folder} has format version {notes.get('format_version')}, and this fastppo reads "
+            f"{FORMAT_VERSION}; upgrade fastppo"
+        )
+    if notes.get("full"):
+        return {"task_type": "CAUSAL_LM"}, notes
     if not (folder / CONFIG).is_file():
         raise InputError(f"{folder} has no {CONFIG}; give the folder of a PEFT LoRA adapter")
     if not (folder / WEIGHTS).is_file():
@@ -133,12 +124,6 @@ def read_settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
                 f"the adapter in {folder} sets {key}={value!r}, which fastppo does not compute; "
                 "use a plain LoRA adapter, or merge this one into its base"
             )
-    notes = _read(folder / NOTES) if (folder / NOTES).exists() else {}
-    if notes and notes.get("format_version") != FORMAT_VERSION:
-        raise InputError(
-            f"{folder} has format version {notes.get('format_version')}, and this fastppo reads "
-            f"{FORMAT_VERSION}; upgrade fastppo"
-        )
     return config, notes
 
 
@@ -176,9 +161,8 @@ def _scale(config: dict[str, Any], name: str, rank: int) -> float:
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
-def read_adapter(
-    folder: Path, shapes: Shapes, width: int, origin: Origin, device: torch.device
-) -> Adapter:
+def read_adapter(folder: Path, base: Network, origin: Origin) -> Adapter:
+    shapes, width = base.shapes, base.embedding.shape[1]
     config, notes = read_settings(folder)
     tensors, named = _read(folder / WEIGHTS), config.get("base_model_name_or_path")
     if broken := [key for key, tensor in tensors.items() if not tensor.isfinite().all()]:
@@ -220,4 +204,4 @@ def read_adapter(
             "train it on this model, with one label"
         )
     kind: Any = "value" if score is None else notes.get("head", "score")
-    return Adapter(pairs, kind, head["weight"].to(device), head["bias"])
+    return Adapter(base.place(pairs), kind, head["weight"].to(base.device), head["bias"])

@@ -10,6 +10,7 @@ from fastppo.ops.multi_lora_linear import Activations
 
 Base = Literal["int8", "bfloat16", "float32", "nf4"]
 BASES = get_args(Base)
+QUANTISED = "int8", "nf4"
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Placement:
     device: torch.device
     activations: Activations | None = None
     backend: str | None = None
+    layer_devices: tuple[torch.device, ...] = ()
+    """For a base that is spread: each layer's device. All else is on `device`."""
 
     def __post_init__(self) -> None:
         if self.base not in BASES:

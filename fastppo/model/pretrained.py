@@ -43,6 +43,12 @@ def load_config(name: str) -> Any:
     return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
+def auto_class(config: Any) -> Any:
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    return transformers.AutoModelForCausalLM
+
+
 def load_tokenizer(name: str) -> Any:
     """None for a model that has none, which then works on token ids alone."""
     if not any(find(name, file) for file in _TOKENIZER_FILES):

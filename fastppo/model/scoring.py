@@ -10,8 +10,8 @@ from torch import Tensor
 from fastppo import ops
 from fastppo.errors import InputError
 from fastppo.model.adapter import Adapter
-from fastppo.model.batch import pack, to_device
-from fastppo.model.decoder import Decoder
+from fastppo.model.batch import to_device
+from fastppo.model.network import Network, Packed
 from fastppo.ops.arguments import as_indices, check_shapes
 
 
@@ -42,6 +42,7 @@ class Layout:
         attention_mask: Tensor | None,
         output_mask: Tensor | None,
         token_scores: bool,
+        reply_start: int | None = None,
     ) -> None:
         if input_ids.dim() != 2 or not input_ids.shape[1]:
             raise InputError(
@@ -54,6 +55,11 @@ class Layout:
         )
         asked = real if output_mask is None else real & output_mask.cpu().bool()
         self.tokens, self.lengths, rank = ids[real], real.sum(1), real.cumsum(1)
+        prompt_lengths = None
+        if reply_start is not None:
+            asked = asked & (torch.arange(ids.shape[1]) >= reply_start)
+            prompt_lengths = real[:, :reply_start].sum(1)
+        self.packed = Packed(self.tokens, self.lengths, prompt_lengths)
         self.predicted, self.last = asked & (rank > 1), real & (rank == self.lengths[:, None])
         self.scored = self.last | asked if token_scores else self.last
         self.targets = ids[self.predicted]
@@ -73,7 +79,25 @@ def spread(packed: Tensor, where: Tensor) -> Tensor:
 
 
 def score(
-    decoder: Decoder,
+    base: Network,
+    layout: Layout,
+    adapters: Sequence[Adapter | None],
+    temperature: float,
+    with_entropy: bool,
+    recompute: bool,
+) -> list[AdapterOutput]:
+    """LoRA adapters share one pass over the base. One with weights of its own has its own pass."""
+    options = temperature, with_entropy, recompute
+    sharing = [x for x in adapters if x is None or x.network is None]
+    shared = iter(_one_pass(base, layout, sharing, *options) if sharing else ())
+    return [
+        _one_pass(x.network, layout, [x], *options)[0] if x and x.network else next(shared)
+        for x in adapters
+    ]
+
+
+def _one_pass(
+    decoder: Network,
     layout: Layout,
     adapters: Sequence[Adapter | None],
     temperature: float,
@@ -106,6 +130,5 @@ def score(
     wanted = [layout.wanted(adapter) for adapter in adapters]
     learning = torch.is_grad_enabled() and any(x is not None and x.trainable for x in adapters)
     with torch.set_grad_enabled(learning):
-        batch = pack(layout.tokens, layout.lengths, adapters, wanted, decoder.device)
-        hidden = decoder.hidden(batch, recompute=recompute and learning)
+        hidden = decoder.run(layout.packed, adapters, wanted, recompute and learning)
         return list(map(read, adapters, hidden.split([len(rows) for rows in wanted])))

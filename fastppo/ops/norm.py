@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from fastppo.ops.arguments import wants_grad
 from fastppo.reference import norm as reference
 
 
@@ -31,7 +32,15 @@ class _Norm(torch.autograd.Function):
         (x,), (weight, _, eps, center) = ctx.saved_tensors, ctx.settings
         grad_x = torch.empty_like(x)
         ctx.kernels.norm_backward(x, weight, eps, center, grad_y.contiguous(), grad_x)
-        return None, grad_x, None, None, None, None, None
+        for_weight = for_bias = None
+        if ctx.needs_input_grad[3]:
+            plain = _forward(
+                ctx.kernels, x, torch.float32, torch.ones_like(weight), None, eps, center
+            )
+            for_weight = plain.mul_(grad_y).sum(0)
+        if ctx.needs_input_grad[4]:
+            for_bias = grad_y.sum(0, dtype=torch.float32)
+        return None, grad_x, None, for_weight, for_bias, None, None
 
 
 def norm(
@@ -43,11 +52,11 @@ def norm(
     center: bool,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """RMSNorm over the last dimension, or LayerNorm with `center`. The weights are frozen.
+    """RMSNorm over the last dimension, or LayerNorm with `center`.
 
     The result has `dtype`, or else x's.
     """
     if kernels is None:
         return reference.norm(x, weight, bias, eps, center).to(dtype or x.dtype)
-    run = _Norm.apply if x.requires_grad else _forward
+    run = _Norm.apply if wants_grad(x, weight, bias) else _forward
     return run(kernels, x, dtype, weight, bias, eps, center)

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
 from fastppo.errors import InputError, first_line
 from fastppo.model.adapter import Adapter
+from fastppo.model.files import Tensors
 from fastppo.train import PPOTrainer
 from fastppo.train.alarms import AlarmState
 from fastppo.train.control import Control
@@ -34,10 +34,15 @@ def _weights(adapters: Mapping[str, Adapter]) -> dict[str, Tensor]:
     }
 
 
-def encode(trainer: PPOTrainer, adapters: Mapping[str, Adapter], run: dict[str, Any]) -> bytes:
+def encode(
+    trainer: PPOTrainer,
+    adapters: Mapping[str, Adapter],
+    optimizer_state: dict[str, Tensor],
+    run: dict[str, Any],
+) -> Tensors:
     """`run` is whatever else the caller needs back."""
     tensors = _weights(adapters)
-    tensors |= {_OPTIMIZER + name: x for name, x in trainer.optimizer.state().items()}
+    tensors |= {_OPTIMIZER + name: x for name, x in optimizer_state.items()}
     state = {
         "format_version": FORMAT_VERSION,
         "steps": trainer.steps,
@@ -46,9 +51,7 @@ def encode(trainer: PPOTrainer, adapters: Mapping[str, Adapter], run: dict[str, 
         "alarms": asdict(trainer.alarms.state),
         "run": run,
     }
-    # Copied, since 8-bit Adam's parameters share their tables, which safetensors refuses.
-    copies = {name: x.detach().to("cpu", copy=True) for name, x in tensors.items()}
-    return save(copies, {"fastppo": json.dumps(state)})
+    return Tensors(tensors, {"fastppo": json.dumps(state)})
 
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:

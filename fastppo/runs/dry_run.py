@@ -7,10 +7,11 @@ from fastppo import ranks
 from fastppo.data import Table
 from fastppo.memory import peak_memory
 from fastppo.model import pretrained
-from fastppo.model.families import describe
+from fastppo.model.families import context_of, describe
 from fastppo.model.placement import resolve_device
+from fastppo.model.sizes import Sizes
 from fastppo.model.text import Text
-from fastppo.runs.estimate import Sizes
+from fastppo.runs.estimate import Estimate
 from fastppo.runs.reporter import Reporter
 from fastppo.runs.settings import TrainingJob
 from fastppo.runs.summaries import shorten
@@ -28,7 +29,7 @@ class _Preview:
             self.config = pretrained.load_config(job.model)
             describe(self.config)
             self.text = Text(pretrained.load_tokenizer(job.model), job.model)
-        self.context = self.config.max_position_embeddings
+        self.context = context_of(self.config)
 
     def encoder(self, config: SFTConfig) -> Encoder:
         return Encoder(self.text, min(config.max_length, self.context))
@@ -43,8 +44,10 @@ class _Preview:
 
     def memory(self, config: UpdateConfig, longest: int, frozen: int = 0, cached: int = 0) -> None:
         device = resolve_device(self.job.machine.device)
-        sizes = Sizes(self.config, self.job.base, device)
-        parts = sizes.parts(self.job.lora, config, longest, frozen, cached)
+        sizes = Sizes(self.config, self.job.chosen_base, device)
+        parts = Estimate(sizes, self.job.lora, config, ranks.count()).memory(
+            longest, frozen, cached
+        )
         if device.type == "cpu":
             parts["Python, torch and the data"] = peak_memory(device)
         parts["total"] = sum(parts.values())

@@ -1,6 +1,5 @@
 """`fastppo export`: a policy merged into float weights, as a plain transformers model."""
 
-import copy
 import itertools
 import json
 import os
@@ -19,10 +18,12 @@ from fastppo import ops
 from fastppo.errors import InputError
 from fastppo.model import MultiAdapterModel, pretrained
 from fastppo.model.checkpoint import is_quantiser_state
-from fastppo.model.peft_format import ASIDE
+from fastppo.model.files import ASIDE, write_files
+from fastppo.model.full_format import describing_files
 from fastppo.runs.folder import check_free
-from fastppo.runs.policy import StoredPolicy
+from fastppo.runs.policy import StoredPolicy, policy_settings
 from fastppo.runs.reporter import Reporter
+from fastppo.weights import dense
 
 _CHECKED_REPLIES, _CHECKED_TOKENS = 8, 32
 
@@ -56,7 +57,7 @@ def _write(model: MultiAdapterModel, adapter: str, settings: ExportSettings, out
             return stored.to(dtype) if stored.is_floating_point() else stored
         name, linear, rows = linears[key]
         if settings.weights == "trained":
-            matrix = linear.weight.dequantize()[rows.start : rows.stop].cpu()
+            matrix = dense(linear.weight, torch.float32)[rows.start : rows.stop].cpu()
         else:
             matrix = (stored.T if transposed else stored).float()
         if pair := pairs.get(name):
@@ -73,14 +74,9 @@ def _write(model: MultiAdapterModel, adapter: str, settings: ExportSettings, out
     if Path(sources[0]).name != "model.safetensors":
         index = {"metadata": {"total_size": size}, "weight_map": homes}
         (out / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    config = copy.deepcopy(model.config)
-    vars(config).pop("quantization_config", None)
-    config.dtype = dtype
-    config.save_pretrained(out)
+    write_files(out, describing_files(model.config, model.tokenizer, dtype))
     if generation := pretrained.find(model.name, "generation_config.json"):
         shutil.copyfile(generation, out / "generation_config.json")
-    if model.tokenizer is not None:
-        model.tokenizer.save_pretrained(out)
 
 
 def _prompts(model: MultiAdapterModel, run: Path | None) -> list[list[int]]:
@@ -96,20 +92,28 @@ def _prompts(model: MultiAdapterModel, run: Path | None) -> list[list[int]]:
 
 def _kl(model: MultiAdapterModel, adapter: str, prompts: list[list[int]], out: Path) -> float:
     """Of the files as transformers opens them, for each token of the policy's own replies."""
-    merged: Any = transformers.AutoModelForCausalLM.from_pretrained(out, dtype="auto")
+    merged: Any = pretrained.auto_class(model.config).from_pretrained(out, dtype="auto")
     replies = model.generate(prompts, adapter, _CHECKED_TOKENS, seed=0).reply_ids
     cap, parts = model.decoder.architecture.logit_softcap, []
     for prompt, reply in zip(prompts, replies, strict=True):
         ids = torch.tensor([prompt + reply])
-        ours = model.decoder.logits(model(ids, adapters=adapter)[adapter].hidden[-len(reply) :])
+        ours = model.decoder.logits(
+            model(ids, None, adapter, reply_start=len(prompt))[adapter].hidden
+        )
         ours = cap * torch.tanh(ours / cap) if cap else ours
-        parts.append(ops.kl_exact(ours.cpu(), merged(ids).logits[0, -len(reply) - 1 : -1]))
+        if model.config.is_encoder_decoder:
+            theirs = merged(torch.tensor([prompt]), labels=torch.tensor([reply])).logits[0]
+        else:
+            theirs = merged(ids).logits[0, -len(reply) - 1 : -1]
+        parts.append(ops.kl_exact(ours.cpu(), theirs))
     return torch.cat(parts).mean().item()
 
 
 @torch.no_grad()
 def export(settings: ExportSettings, reporter: Reporter) -> None:
     check_free(settings.out)
+    if policy_settings(settings.folder)[1].get("full"):
+        raise InputError(f"{settings.folder} is a plain model already; open it with transformers")
     model = settings.load()
     if settings.weights == "original" and getattr(model.config, "quantization_config", None):
         raise InputError(f"{model.name} has no float weights; use --weights trained")

@@ -11,7 +11,7 @@ from typing import Any
 from fastppo import ranks
 from fastppo.errors import InputError
 from fastppo.hardware import describe_machine
-from fastppo.model.peft_format import ASIDE, write_files
+from fastppo.model.files import ASIDE, Files, write_files
 from fastppo.report.runs import FORMAT_VERSION
 
 LOGS = ("metrics", "samples", "alarms")
@@ -56,7 +56,7 @@ class RunFolder:
     def _log(self, name: str) -> Path:
         return self.path / f"{name}.jsonl"
 
-    def write(self, files: dict[str, bytes], subfolder: str = "") -> None:
+    def write(self, files: Files, subfolder: str = "") -> None:
         if ranks.first():
             write_files(self.path / subfolder, files)
 

@@ -186,10 +186,12 @@ class PPORun:
 
     def _save(self) -> None:
         """The checkpoint first: the adapters' folders can be written again from it."""
+        moments = self.trainer.optimizer.state()  # on every rank, since they may be sharded
         if ranks.first():
             run = asdict(self.state) | {"log_sizes": self.folder.sync()}
-            content = checkpoint.encode(self.trainer, self._adapters, run)
-            self.folder.write({checkpoint.NAME: content})
+            self.folder.write(
+                {checkpoint.NAME: checkpoint.encode(self.trainer, self._adapters, moments, run)}
+            )
             self._saved = self.trainer.steps
             kept = self.policies | (self.best if self.state.best_step else {})
             for name, adapter in kept.items():

@@ -12,6 +12,7 @@ from fastppo.model import MultiAdapterModel, peft_format
 from fastppo.train.rewards import ClassifierReward, RewardFunction, Source, wanted_columns
 
 _FORMS = "adapter:DIR, classifier:MODEL or python:FILE.py:FUNCTION"
+_POLICIES = "CAUSAL_LM", "SEQ_2_SEQ_LM"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +50,7 @@ class RewardSpecs:
     def check(self, columns: Sequence[str]) -> dict[str, RewardFunction]:
         """Does what needs no model, so that a slip costs no wait. Returns the Python functions."""
         for folder in self.adapters:
-            if peft_format.read_settings(Path(folder))[0].get("task_type") == "CAUSAL_LM":
+            if peft_format.read_settings(Path(folder))[0].get("task_type") in _POLICIES:
                 raise InputError(f"{folder} is no reward adapter; train one with fastppo reward")
         functions = {target: _import_function(target) for target in self._of("python")}
         for function in functions.values():

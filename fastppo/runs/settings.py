@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from fastppo.errors import InputError
 from fastppo.model import MultiAdapterModel
 from fastppo.model.adapter import DEFAULT_RANK, HeadKind
-from fastppo.model.placement import Base
+from fastppo.model.placement import QUANTISED, Base
 from fastppo.train.config import check_fields
 
 
@@ -15,6 +16,8 @@ class Machine:
 
     device: str | None = None
     """cpu, cuda or cuda:N. None is this rank's GPU if there is one."""
+    device_map: Literal["auto"] | None = None
+    """auto spreads the layers over all cards, for a base that is larger than one."""
     activations: Literal["int8", "float"] | None = None
     """What an int8 base multiplies. None is int8 on a CPU; float is slower and more exact."""
     backend: Literal["reference", "cpu", "triton"] | None = None
@@ -22,7 +25,12 @@ class Machine:
 
     def load(self, name: str, base: Base) -> MultiAdapterModel:
         return MultiAdapterModel.from_pretrained(
-            name, base, device=self.device, activations=self.activations, backend=self.backend
+            name,
+            base,
+            device=self.device,
+            activations=self.activations,
+            backend=self.backend,
+            device_map=self.device_map,
         )
 
 
@@ -30,6 +38,8 @@ class Machine:
 class Lora:
     """The shape of a new adapter."""
 
+    lora: bool = True
+    """--no-lora trains every weight of a float32 copy, beside a frozen base."""
     lora_rank: int = DEFAULT_RANK
     """The rank of each pair of factors."""
     lora_alpha: float | None = None
@@ -39,18 +49,24 @@ class Lora:
 
     def __post_init__(self) -> None:
         check_fields(self, "lora_rank", "lora_alpha")
+        shape = self.lora_rank, self.lora_alpha, self.lora_targets
+        if not self.lora and shape != (DEFAULT_RANK, None, ()):
+            raise InputError("--no-lora trains every weight; drop the other --lora flags")
 
     def add(self, model: MultiAdapterModel, name: str, head: HeadKind, seed: int) -> None:
         alpha, targets = self.lora_alpha, self.lora_targets or None
-        model.add_adapter(name, self.lora_rank, alpha=alpha, targets=targets, head=head, seed=seed)
+        model.add_adapter(
+            name, self.lora_rank, alpha=alpha, targets=targets, head=head, seed=seed, lora=self.lora
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingJob:
     model: str
     """A name on the Hugging Face Hub, or a folder."""
-    base: Base = "int8"
-    """How the frozen weights are stored. Use the same for SFT, the reward and PPO."""
+    base: Base | None = None
+    """How the frozen weights are stored: None is int8, or float32 with --no-lora.
+    Use the same for SFT, the reward and PPO."""
     machine: Machine = Machine()
     lora: Lora = Lora()
     prompt_column: str | None = None
@@ -59,3 +75,15 @@ class TrainingJob:
     """Also send the metrics here."""
     dry_run: bool = False
     """Show the rows as the model will read them, and the memory needed. Writes nothing."""
+
+    def __post_init__(self) -> None:
+        if not self.lora.lora and self.base in QUANTISED:
+            raise InputError(
+                f"--no-lora starts from the base, which {self.base} would round; "
+                "use --base float32 or bfloat16"
+            )
+        object.__setattr__(self, "base", self.chosen_base)  # so that the run's record names it
+
+    @property
+    def chosen_base(self) -> Base:
+        return self.base or ("int8" if self.lora.lora else "float32")

@@ -58,6 +58,13 @@ class RewardRunSettings(_AdapterJob):
     """The same for the worse ones."""
     training: RewardConfig = field(default_factory=RewardConfig)
 
+    def __post_init__(self) -> None:
+        if not self.lora.lora:
+            raise InputError(
+                "a reward model is a LoRA adapter on the policy's base; drop --no-lora"
+            )
+        super().__post_init__()
+
 
 def fit(
     trainer: SupervisedTrainer,
@@ -111,7 +118,7 @@ def sft(settings: SFTRunSettings, reporter: Reporter) -> None:
     tables = [announce(read_examples(x, *columns), reporter) for x in sources if x]
     if settings.dry_run:
         return dry_run.of_sft(settings, settings.training, tables[0], reporter)
-    model = settings.machine.load(settings.model, settings.base)
+    model = settings.machine.load(settings.model, settings.chosen_base)
     settings.lora.add(model, "sft", "value", settings.training.seed)
     trainer = SFTTrainer(model, settings.training)
     examples, *held_out = (trainer.encoder.examples(table.rows) for table in tables)
@@ -164,7 +171,7 @@ def reward(settings: RewardRunSettings, reporter: Reporter) -> None:
     tables = [read(source) for source in (settings.pairs, settings.eval_pairs) if source]
     if settings.dry_run:
         return dry_run.of_reward(settings, settings.training, tables[0], reporter)
-    model = settings.machine.load(settings.model, settings.base)
+    model = settings.machine.load(settings.model, settings.chosen_base)
     settings.lora.add(model, "reward", "score", settings.training.seed)
     trainer = RewardTrainer(model, settings.training)
     encoded = [trainer.encoder.pairs(table.rows) for table in tables]

@@ -24,12 +24,13 @@ from fastppo.runs.tracking import check_trackers
 from fastppo.train import PPOConfig, PPOTrainer
 from fastppo.train.evaluation import probe_reward
 from fastppo.train.prompts import columns_of
+from fastppo.train.sharding import wants_shards
 
 # What a resumed run may change. The prompts may move, as their content is compared instead.
 _FREE = {
     *("out", "prompts", "resume", "steps", "probes", "track", "dry_run", "profile", "save_every"),
     *("device", "backend", "micro_batch_tokens", "micro_batch_size", "generation_batch_size"),
-    "gradient_checkpointing",
+    *("gradient_checkpointing", "zero2", "device_map"),
 }
 
 
@@ -62,6 +63,7 @@ class TrainSettings(TrainingJob):
     ppo: PPOConfig = field(default_factory=PPOConfig)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.sft and self.lora != Lora():
             raise InputError(
                 "with --sft the policy has that adapter's shape; drop the --lora flags"
@@ -120,7 +122,7 @@ def _add_critic(
     settings: TrainSettings, model: MultiAdapterModel
 ) -> str | MultiAdapterModel | None:
     if settings.critic_model:
-        critic = settings.machine.load(settings.critic_model, settings.base)
+        critic = settings.machine.load(settings.critic_model, settings.chosen_base)
         Lora(lora_rank=settings.lora.lora_rank).add(critic, "critic", "critic", settings.ppo.seed)
         return critic
     if settings.critic == "reward":
@@ -131,6 +133,7 @@ def _add_critic(
 
 def train(settings: TrainSettings, reporter: Reporter) -> None:
     check_trackers(settings.track)
+    wants_shards(settings.ppo)
     prompts = announce(read_prompts(settings.prompts, settings.prompt_column), reporter)
     config = folder.describe(
         "train", settings, prompts_digest=_digest(settings.prompts, prompts.rows)
@@ -153,7 +156,7 @@ def train(settings: TrainSettings, reporter: Reporter) -> None:
             settings, settings.ppo, prompts, len(settings.rewards.adapters), reporter
         )
 
-    model = settings.machine.load(settings.model, settings.base)
+    model = settings.machine.load(settings.model, settings.chosen_base)
     _add_policy(settings, model)
     rewards = settings.rewards.load(model, functions)
     critic = _add_critic(settings, model)

@@ -7,10 +7,12 @@ from typing import Any, Literal, get_args, get_origin
 import torch
 
 from fastppo.errors import InputError
+from fastppo.model.adapter import Adapter
 from fastppo.model.generation import Sampling
 from fastppo.ops.arguments import check_discounts
 
 Schedule = Literal["constant", "linear", "cosine"]
+LORA_RATE, FULL_RATE = 3e-4, 2e-5
 _FOR_A_CRITIC = (
     *("gamma", "lam", "whiten", "value_clip", "value_coef"),
     *("critic_learning_rate", "critic_warmup_steps"),
@@ -32,14 +34,16 @@ def check_fields(settings: Any, *positive: str) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class UpdateConfig:
-    learning_rate: float = 3e-4
-    """Adam's step size."""
+    learning_rate: float | None = None
+    """Adam's step size. None is 3e-4 for LoRA, and 2e-5 for all weights."""
     schedule: Schedule = "constant"
     """How the learning rate falls towards 0 over the run."""
     warmup_steps: int = 0
     """Steps over which the learning rate first rises."""
     optimizer: Literal["adam", "adam8bit"] = "adam"
     """adam8bit is bitsandbytes', with a quarter of the state."""
+    zero2: bool = False
+    """Shard the gradients and Adam's state over the ranks, with DeepSpeed's ZeRO-2."""
     max_grad_norm: float = 1.0
     """The gradient's norm is clipped to this, the policy's and the critic's apart; 0 is off."""
     micro_batch_tokens: int | None = None
@@ -53,6 +57,9 @@ class UpdateConfig:
 
     def __post_init__(self) -> None:
         check_fields(self, "learning_rate", "micro_batch_tokens", "micro_batch_size")
+
+    def rate_for(self, adapter: Adapter) -> float:
+        return self.learning_rate or (LORA_RATE if adapter.network is None else FULL_RATE)
 
     def pass_tokens(self, device: torch.device) -> int:
         """A CPU is fastest on what stays in its caches; a GPU needs more to fill it."""
@@ -127,7 +134,7 @@ class PPOConfig(UpdateConfig):
     """Where the sampler's log-probs differ from ours, weight tokens by the ratio, up to this."""
 
     critic_learning_rate: float | None = None
-    """For the value head or the critic. None is learning_rate."""
+    """For the value head or the critic. None is learning_rate with LoRA, and 3e-4 without."""
     critic_warmup_steps: int = 0
     """Steps at the start in which only the critic learns."""
     ema_decay: float | None = None

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from fastppo.errors import InputError
 from fastppo.model import MultiAdapterModel
-from fastppo.train.config import PPOConfig
+from fastppo.train.config import LORA_RATE, PPOConfig
 from fastppo.train.optimizer import Optimizer
+from fastppo.train.sharding import optimizer_for
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def actor_critic_optimizer(
     valuer = critic.model.adapter(critic.adapter) if critic else actor
     apart = valuer is not actor
     for_values = valuer.parameters() if apart else [actor.head_weight, actor.head_bias]
-    rate = (
-        config.learning_rate if config.critic_learning_rate is None else config.critic_learning_rate
-    )
-    return Optimizer(config, [(actor.factors, config.learning_rate), (for_values, rate)])
+    rate = config.critic_learning_rate
+    if rate is None:  # a head needs a LoRA's rate, which is far above that of whole weights
+        rate = config.rate_for(actor) if actor.network is None else LORA_RATE
+    return optimizer_for(config, [(actor.factors, config.rate_for(actor)), (for_values, rate)])

@@ -1,15 +1,19 @@
 """Adam with a schedule and clipping, whose state is plain tensors."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from fastppo import ranks
 from fastppo.errors import InputError, TrainingError, first_line
+from fastppo.model.batch import split_by_tokens
 from fastppo.train.config import UpdateConfig
+
+T = TypeVar("T")
+Groups = Sequence[tuple[Iterable[Tensor], float]]
 
 
 def schedule_factor(config: UpdateConfig, step: int, steps: int) -> float:
@@ -23,6 +27,24 @@ def schedule_factor(config: UpdateConfig, step: int, steps: int) -> float:
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
     }
     return factors[config.schedule]
+
+
+def micro_batches(
+    config: UpdateConfig, lengths: Sequence[int], device: torch.device, rank: int | None = None
+) -> list[slice]:
+    """The passes of a rank, by default this one, over rows of these lengths."""
+    own = ranks.share(len(lengths), rank)
+    parts = split_by_tokens(lengths[own], config.pass_tokens(device), config.micro_batch_size)
+    return [slice(own.start + rows.start, own.start + rows.stop) for rows in parts]
+
+
+def check_finite(norm: float) -> float:
+    if not math.isfinite(norm):
+        raise TrainingError(
+            "the gradient is not finite, so the update was not made; "
+            "lower the learning rate, or scale the rewards down"
+        )
+    return norm
 
 
 def _adam(config: UpdateConfig, groups: list[dict[str, Any]]) -> Any:
@@ -46,7 +68,7 @@ class Optimizer:
     def __init__(
         self,
         config: UpdateConfig,
-        groups: Iterable[tuple[Iterable[Tensor], float]],
+        groups: Groups,
     ) -> None:
         """`groups` holds (parameters, full learning rate).
 
@@ -63,8 +85,29 @@ class Optimizer:
     def zero_grad(self) -> None:
         self._adam.zero_grad()
 
+    def accumulate(
+        self, lengths: Sequence[int], loss_of: Callable[[slice], tuple[Tensor, T]]
+    ) -> list[T]:
+        """Adds the gradient of this rank's share of some rows, a micro-batch at a time.
+
+        `loss_of(rows)` gives their part of the loss, and anything else, which is returned.
+        """
+        results = []
+        for rows in micro_batches(self.config, lengths, self.parameters[0].device):
+            loss, result = loss_of(rows)
+            loss.backward()
+            results.append(result)
+        return results
+
     def step(self, *factors: float) -> float:
         """Updates each group at its factor times its rate, and returns the gradient's norm."""
+        norm = self._prepare(factors)
+        self._adam.step()
+        self.zero_grad()
+        return norm
+
+    def _prepare(self, factors: Sequence[float]) -> float:
+        """Sets the rates, adds the ranks' gradients up and clips them."""
         for group, rate, factor in zip(self._adam.param_groups, self._rates, factors, strict=True):
             group["lr"] = rate * factor
             if factor == 0:  # a paused group must not count in the norm or in Adam's moments
@@ -77,15 +120,7 @@ class Optimizer:
             torch.nn.utils.clip_grad_norm_(group["params"], limit, foreach=True)
             for group in self._adam.param_groups
         ]
-        norm = math.hypot(*(float(x) for x in norms))
-        if not math.isfinite(norm):
-            raise TrainingError(
-                "the gradient is not finite, so the update was not made; "
-                "lower the learning rate, or scale the rewards down"
-            )
-        self._adam.step()
-        self.zero_grad()
-        return norm
+        return check_finite(math.hypot(*(float(x) for x in norms)))
 
     def state(self) -> dict[str, Tensor]:
         """Counters become tensors too; `load` tells them by their names."""

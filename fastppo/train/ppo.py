@@ -50,6 +50,8 @@ class PPOTrainer:
         self.model, self.policy = model, policy
         self.config = config = config or PPOConfig()
         self.critic = choose_critic(model, policy, critic, config.algorithm)
+        if config.kl_kind == "full" and model.adapter(policy).network is not None:
+            raise InputError("kl_kind 'full' needs the policy to share the base's head; use k1")
         model.check_kernels()
         if reward is None and "reward" in model.adapters:
             reward = "reward"
@@ -186,19 +188,19 @@ class PPOTrainer:
             whitened = ops.whiten(batch.advantages, batch.mask, backend=self.model.decoder.backend)
             batch = replace(batch, advantages=whitened)
         self.optimizer.zero_grad()
-        tokens, own = max(int(batch.sequences.mask.sum()), 1), batch[ranks.share(len(batch.mask))]
+        tokens, lengths = max(int(batch.sequences.mask.sum()), 1), batch.sequences.lengths.tolist()
         sums = torch.zeros(len(metrics.LOSS_KEYS), device=device)
         errors = torch.zeros(ranks.count(), device=device)  # a place for each rank's largest
-        for rows in own.sequences.split(config, device):
-            loss, stats, error = self._loss(own[rows], tokens)
-            loss.backward()
+        for stats, error in self.optimizer.accumulate(
+            lengths, lambda x: self._loss(batch[x], tokens)
+        ):
             sums += torch.stack(stats)
             errors[ranks.index()].clamp_(min=error)
         ranks.add_up([sums, errors])
         return dict(zip(metrics.LOSS_KEYS, sums, strict=True)) | {metrics.RATIO_ERROR: errors.max()}
 
-    def _loss(self, micro: Experience, tokens: int) -> tuple[Tensor, ops.PPOStats, Tensor]:
-        """(a micro-batch's share of the mean over `tokens`, statistics, largest |ratio - 1|)."""
+    def _loss(self, micro: Experience, tokens: int) -> tuple[Tensor, tuple[ops.PPOStats, Tensor]]:
+        """(a micro-batch's share of the mean over `tokens`, (statistics, largest |ratio - 1|))."""
         config, backend = self.config, self.model.decoder.backend
         outputs, values = self.scorer.run(
             micro.sequences,
@@ -225,19 +227,20 @@ class PPOTrainer:
             kl = ops.kl_estimate(logp, micro.ref_logp, kind="k3", mask=micro.mask, backend=backend)
             loss = loss + self.control.kl_coef * kl.sum() / tokens
         error = torch.where(micro.mask, logp.detach() - micro.logp, 0).expm1().abs().max()
-        return loss, stats, error
+        return loss, (stats, error)
 
     def _update(self, index: int) -> dict[str, Any]:
         config, row = self.config, dict[str, Any]()
         if config.pretrain_coef:
             seed = seed_for(config.seed, _PRETRAINING, self.steps, index)
-            row["ppo/loss/pretrain"] = self.pretraining.backward(self.policy, seed)
+            row["ppo/loss/pretrain"] = self.pretraining.backward(self.policy, self.optimizer, seed)
         waited = config.critic_warmup_steps
         actor = 0.0
         if self.steps >= waited:
             actor = schedule_factor(config, self.steps - waited, config.steps - waited)
         norm = self.optimizer.step(actor, schedule_factor(config, self.steps, config.steps))
-        return row | {"ppo/grad_norm": norm, "ppo/learning_rate": actor * config.learning_rate}
+        rate = actor * config.rate_for(self.model.adapter(self.policy))
+        return row | {"ppo/grad_norm": norm, "ppo/learning_rate": rate}
 
     @torch.no_grad()
     def _average(self) -> None:

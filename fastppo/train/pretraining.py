@@ -10,6 +10,7 @@ from fastppo import ranks
 from fastppo.errors import InputError
 from fastppo.model import MultiAdapterModel
 from fastppo.train.config import PPOConfig
+from fastppo.train.optimizer import Optimizer
 from fastppo.train.sequences import Sequences
 
 
@@ -17,6 +18,8 @@ class Pretraining:
     def __init__(self, model: MultiAdapterModel, config: PPOConfig, texts: Sequence[str]) -> None:
         if bool(texts) != bool(config.pretrain_coef):
             raise InputError("pretraining texts and a pretrain_coef above 0 must be given together")
+        if texts and model.config.is_encoder_decoder:
+            raise InputError("an encoder-decoder has no loss on plain texts; drop pretrain_coef")
         self.model, self.config, self.texts = model, config, texts
 
     def _window(self, draw: random.Random) -> list[int]:
@@ -25,18 +28,20 @@ class Pretraining:
         start = draw.randint(0, max(len(ids) - size, 0))
         return ids[start : start + size]
 
-    def backward(self, policy: str, seed: int) -> Tensor:
+    def backward(self, policy: str, optimizer: Optimizer, seed: int) -> Tensor:
         """Adds the term's gradient for one mini-batch of random windows, and returns its loss."""
         config, draw = self.config, random.Random(seed)
         windows = [self._window(draw) for _ in range(config.update_size)]
         batch = Sequences.of([ids[:1] for ids in windows], [ids[1:] for ids in windows])
         total, count = torch.zeros((), device=self.model.device), max(int(batch.mask.sum()), 1)
-        batch = batch[ranks.share(len(batch))]
-        for rows in batch.split(config, self.model.device):
+
+        def loss_of(rows: slice) -> tuple[Tensor, Tensor]:
             recompute = config.gradient_checkpointing
             output = batch[rows].run(self.model, [policy], gradient_checkpointing=recompute)
             loss = -output[policy].logprobs.sum() / count
-            (config.pretrain_coef * loss).backward()
-            total += loss.detach()
+            return config.pretrain_coef * loss, loss.detach()
+
+        for loss in optimizer.accumulate(batch.lengths.tolist(), loss_of):
+            total += loss
         ranks.add_up([total])
         return total

@@ -43,6 +43,9 @@ class ClassifierReward:
             )
             self.model = kind.from_pretrained(name, use_safetensors=True, trust_remote_code=False)
         self.model.to(resolve_device(device)).eval()
+        for weight in self.model.parameters():
+            if weight.is_cpu:  # a mapped file is read as new tokens come, so memory would creep up
+                weight.data = weight.data.clone()
         self.name = name
         # Without a padding token, rows cannot share a batch.
         padded = self.tokenizer.pad_token_id is not None and config.pad_token_id is not None

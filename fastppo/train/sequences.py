@@ -59,7 +59,8 @@ class Sequences:
         """The model's outputs, cut to the replies' columns."""
         start = self.ids.shape[1] - self.mask.shape[1]
         output_mask = F.pad(self.mask, (start, 0))
-        outputs = model(self.ids, self.ids != -1, adapters, output_mask=output_mask, **options)
+        options |= {"output_mask": output_mask, "reply_start": start}
+        outputs = model(self.ids, self.ids != -1, adapters, **options)
         firsts = dict.fromkeys(("logprobs", "values", "entropy"), start - 1) | {
             "token_scores": start
         }

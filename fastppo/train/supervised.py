@@ -12,10 +12,10 @@ from fastppo.errors import InputError
 from fastppo.memory import peak_memory
 from fastppo.model import MultiAdapterModel
 from fastppo.model.adapter import HeadKind
-from fastppo.model.batch import split_by_tokens
 from fastppo.train.config import SFTConfig
-from fastppo.train.optimizer import Optimizer, schedule_factor
+from fastppo.train.optimizer import micro_batches, schedule_factor
 from fastppo.train.prompts import Order
+from fastppo.train.sharding import optimizer_for
 
 Item = TypeVar("Item")
 
@@ -27,12 +27,16 @@ class SupervisedTrainer(Generic[Item]):
     def __init__(
         self, model: MultiAdapterModel, config: SFTConfig, adapter: str, kind: HeadKind
     ) -> None:
+        if model.config.is_encoder_decoder:
+            raise InputError(
+                f"{model.name} is an encoder-decoder; only PPO, GRPO and RLOO train one"
+            )
         trained = model.adapter(adapter)
         if trained.kind != kind or not trained.trainable:
             raise InputError(f"the adapter {adapter!r} must be trainable, with head={kind!r}")
         model.check_kernels()
         self.model, self.config, self.adapter = model, config, adapter
-        self.optimizer = Optimizer(config, [(trained.parameters(), config.learning_rate)])
+        self.optimizer = optimizer_for(config, [(trained.parameters(), config.rate_for(trained))])
 
     def size(self, item: Item) -> int:
         """The tokens that an item puts through the model."""
@@ -51,9 +55,23 @@ class SupervisedTrainer(Generic[Item]):
 
     def micro_batches(self, items: Sequence[Item]) -> list[Sequence[Item]]:
         """Of this rank's share of the items."""
-        items = items[ranks.share(len(items))]
-        limits = self.config.pass_tokens(self.model.device), self.config.micro_batch_size
-        return [items[rows] for rows in split_by_tokens(list(map(self.size, items)), *limits)]
+        lengths = list(map(self.size, items))
+        return [items[rows] for rows in micro_batches(self.config, lengths, self.model.device)]
+
+    def _backward(self, batch: Sequence[Item]) -> dict[str, Tensor]:
+        """Leaves this rank's part of the gradient in the adapter, and returns the batch's means."""
+        count = sum(map(self.weight, batch))
+
+        def loss_of(rows: slice) -> tuple[Tensor, dict[str, Tensor]]:
+            sums = self.sums(batch[rows])
+            return sums["loss"] / count, {key: x.detach() / count for key, x in sums.items()}
+
+        means = {key: torch.zeros((), device=self.model.device) for key in self.reported}
+        for part in self.optimizer.accumulate(list(map(self.size, batch)), loss_of):
+            for key, value in part.items():
+                means[key] += value
+        ranks.add_up(list(means.values()))
+        return means
 
     def total_steps(self, count: int) -> int:
         steps = self.config.epochs * -(-count // self.config.batch_size)
@@ -69,14 +87,7 @@ class SupervisedTrainer(Generic[Item]):
         for step in range(steps):
             start = time.perf_counter()
             batch = [items[index] for index in order.take(step * size, size)]
-            count = sum(map(self.weight, batch))
-            means = {key: torch.zeros((), device=self.model.device) for key in self.reported}
-            for part in self.micro_batches(batch):
-                sums = self.sums(part)
-                (sums["loss"] / count).backward()
-                for key, value in sums.items():
-                    means[key] += value.detach() / count
-            ranks.add_up(list(means.values()))
+            means = self._backward(batch)
             norm = self.optimizer.step(schedule_factor(config, step, steps))
             seconds = time.perf_counter() - start
             history.append(

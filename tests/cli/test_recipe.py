@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 import transformers
 
@@ -134,3 +135,28 @@ def test_run_hands_a_script_its_own_flags_and_exit_code(fastppo):
     Path("script.py").write_text("import sys\nprint(sys.argv[1:])\nsys.exit(7)\n")
     assert "['--config', '--help']" in fastppo("run script.py --config --help", code=7).out
     assert "there is no script" in fastppo("run absent.py", code=1).err
+
+
+def test_full_fine_tuning_from_sft_to_evaluation(fastppo, home):
+    fastppo("sft --model model --examples examples.jsonl --out sft --no-lora --max-steps 2")
+    train = "train --model sft --prompts prompts.jsonl --reward python:rewards.py:good --no-lora"
+    train += " --batch-size 4 --max-new-tokens 4 --eval-prompts prompts.jsonl --no-probes"
+    fastppo(f"{train} --out whole --steps 3")
+    fastppo(f"{train} --out run --steps 2")
+    fastppo("train --config run/config.json --resume --steps 3")
+    saved = [(home / x / "policy/model.safetensors").read_bytes() for x in ("whole", "run")]
+    assert saved[0] == saved[1] != (home / "sft/model.safetensors").read_bytes()
+    evaluate = "eval --policy run --prompts prompts.jsonl --reward python:rewards.py:good"
+    assert "beats the reference" in fastppo(evaluate).out
+    assert "a plain model already" in fastppo("export --policy run --out x", code=1).err
+    assert "int8 would round" in fastppo(f"{train} --out y --base int8", code=1).err
+
+
+@pytest.mark.parametrize("flan", [False, True])
+def test_an_encoder_decoder_is_trained_and_exported(fastppo, home, flan):
+    tiny.save_t5(home / "t5", flan)
+    train = "train --model t5 --prompts prompts.jsonl --reward python:rewards.py:good --out run"
+    assert "frozen base" in fastppo(f"{train} --dry-run").out
+    fastppo(f"{train} --steps 2 --batch-size 8 --algorithm grpo --learning-rate 1e-2")
+    said = " ".join(fastppo("export --policy run --out merged").out.split())
+    assert abs(float(said.partition("policy is ")[2].split()[0])) < 1e-5

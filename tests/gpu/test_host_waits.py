@@ -8,10 +8,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakTensorKeyDictionary
 
 import fastppo
 from fastppo.backends import TRITON
-from fastppo.model import build, checkpoint, graphed_step
+from fastppo.model import build, checkpoint, graphed_step, multi_adapter
+from fastppo.model.placement import Placement
 from fastppo.ops import gpu_attention
 from fastppo.train.experience import Experience
 
@@ -26,14 +28,15 @@ def on_host(*arguments):
 
 
 class Waits(TorchDispatchMode):
-    """Lists the copies and reads that wait, gives 3 for each value read, and refuses mixed devices.
+    """Lists the copies and reads that wait, and refuses mixed devices.
 
+    A value that is read is 3, unless it was uploaded.
     An op whose result's shape depends on values, which also waits, raises on meta by itself.
     """
 
     def __init__(self):
         super().__init__()
-        self.found = []
+        self.found, self._uploaded = [], WeakTensorKeyDictionary()
 
     def __torch_dispatch__(self, op, types, args=(), options=None):
         options = options or {}
@@ -43,8 +46,11 @@ class Waits(TorchDispatchMode):
         if op is aten._to_copy.default and options.get("device", args[0].device) != args[0].device:
             if args[0].is_meta:
                 self.found.append("read")
-                return torch.full(args[0].shape, 3, dtype=options.get("dtype", args[0].dtype))
+                threes = torch.full(args[0].shape, 3, dtype=options.get("dtype", args[0].dtype))
+                return self._uploaded.get(args[0], threes).clone()
             self.found += [] if options.get("non_blocking") else ["upload"]
+            self._uploaded[result := op(*args, **options)] = args[0]
+            return result
         assert len(on_host(args, options)) < 2, f"{op} mixes devices"
         return op(*args, **options)
 
@@ -73,24 +79,33 @@ def waits(run):
 def on_meta(monkeypatch):
     """Builds a model on meta, where a kernel's launch only checks its tensors' devices."""
 
+    allowed, launched_on = [{False}], []
+
     def launch(kernel, *args, **options):
-        assert on_host(args) == {False}, f"{kernel.__name__} got a tensor from the host"
+        launched_on.append(on_host(args))
+        assert launched_on[-1] in allowed, f"{kernel.__name__} got a tensor from another device"
 
     def capture(run, device):
         return lambda: None, run()
 
-    random = checkpoint.Checkpoint.random
-    monkeypatch.setattr(checkpoint.Checkpoint, "random", lambda *args: random(*args[:2], "cpu"))
     monkeypatch.setattr(build, "_fingerprint", lambda *_: "")
     monkeypatch.setattr(triton.JITFunction, "run", launch)
     monkeypatch.setattr(TRITON, "obstacle", lambda op, device: None)
     monkeypatch.setattr(TRITON, "device_type", "meta")
-    monkeypatch.setattr(gpu_attention, "has_flash", lambda device: True)
+    monkeypatch.setattr(gpu_attention, "has_flash", lambda device: device.type == "meta")
     monkeypatch.setattr(graphed_step, "capture", mock.Mock(side_effect=capture))
 
-    def make(variant="llama"):
-        config = tiny.config(variant, hidden_size=32)
-        model = fastppo.MultiAdapterModel.from_config(config, device="meta")
+    def make(variant="llama", layer_devices=()):
+        config = tiny.config(variant, hidden_size=32, num_hidden_layers=len(layer_devices) or 2)
+        allowed.extend([{True}] * bool(layer_devices))
+        placement = Placement("int8", torch.device("meta"), layer_devices=layer_devices)
+        monkeypatch.setattr(Placement, "dtype", torch.bfloat16)
+        monkeypatch.setattr(Placement, "integer", False)
+        monkeypatch.setattr(fastppo.weights, "_tile", torch.Tensor.contiguous)
+        monkeypatch.setattr(multi_adapter, "check_parity", lambda *_: None)
+        weights = checkpoint.Checkpoint.random(config, 0, "cpu")
+        model = fastppo.MultiAdapterModel("random", config, weights, placement, None)
+        model.launched_on = launched_on
         model.add_adapter("policy", rank=2)
         model.add_adapter("reward", rank=2, head="score").requires_grad_(False)
         return model
@@ -143,6 +158,23 @@ def test_micro_batches_never_wait(on_meta):
 
     assert waits(run) == []
     assert all(x.grad.is_meta for x in trainer.optimizer.parameters)
+
+
+@pytest.mark.parametrize("variant", ["llama", "opt-350m"])
+def test_a_base_spread_over_two_devices_never_mixes_them(on_meta, variant):
+    """The CPU stands in for a second card."""
+    model = on_meta(variant, tuple(map(torch.device, ("meta", "cpu", "cpu"))))
+    policy, inputs = model.copy_adapter("policy", "copy"), tiny.padded(tiny.random_rows(9, 3))
+
+    def run():
+        model.generate(tiny.random_rows(5) * 2, "copy", 4)
+        out = model(*inputs, ("copy", "reference", "reward"), gradient_checkpointing=True)["copy"]
+        (out.logprobs + out.values).sum().backward()
+
+    waits(run)
+    assert {x.grad.device.type for x in policy.parameters()} == {"meta", "cpu"}
+    assert {True} in model.launched_on
+    assert graphed_step.capture.call_count == 0
 
 
 def test_waits_and_slips_are_noticed():

@@ -10,28 +10,36 @@ from safetensors.torch import save_file
 import fastppo
 from fastppo import ranks
 
-folder, out = sys.argv[1:]
+folder, out, *flags = sys.argv[1:]
+SHARDS = {"zero2": "--zero2" in flags}
 found = {}
 
 
-def model():
+def model(lora=True):
     loaded = fastppo.MultiAdapterModel.from_pretrained(folder, "float32")
     # The ranks start differently, and must all take the first one's weights.
     torch.manual_seed(ranks.index())
-    tiny.randomise(loaded.add_adapter("policy", rank=4))
+    tiny.randomise(loaded.add_adapter("policy", **{"rank": 4} if lora else {"lora": False}))
     tiny.randomise(loaded.add_adapter("scorer", rank=4, head="score"))
     return loaded
 
 
 def watched(name, trainer):
-    parameters, step = trainer.optimizer.parameters, trainer.optimizer._adam.step
+    """Keeps the gradient that Adam is first given. A sharded one is put together again."""
+    optimizer, parts = trainer.optimizer, []
+    adams = [optimizer._shard_adam, optimizer._adam] if SHARDS["zero2"] else [optimizer._adam]
 
-    def record():
-        grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in parameters]
-        found.setdefault(name, torch.cat([x.flatten() for x in grads]))
-        step()
+    def record(adam, *_):
+        weights = [x for group in adam.param_groups for x in group["params"]]
+        grads = [(torch.zeros_like(x) if x.grad is None else x.grad).flatten() for x in weights]
+        if adam is not optimizer._adam:
+            size = sum(x.numel() for x in optimizer._sharded)
+            grads = [torch.cat(ranks.gather(*grads))[:size]]
+        parts.append(torch.cat([torch.zeros(0), *grads]))
+        found[name] = torch.cat(parts[: len(adams)])
 
-    trainer.optimizer._adam.step = record
+    for adam in adams:
+        adam.register_step_pre_hook(record)
     return trainer
 
 
@@ -43,18 +51,20 @@ def note(name, row):
 torch.manual_seed(1)
 lengths, scores = [1, 9, 3, 14, 2, 6], [3, -1, 0, 2, 1, -2]
 columns = tiny.random_rows(*lengths[::-1]), tiny.random_rows(*lengths), scores
-settings = {"batch_size": 6, "score_scaling": "normalize", "adaptive_kl_target": 1.0}
+settings = {"batch_size": 6, "score_scaling": "normalize", "adaptive_kl_target": 1.0} | SHARDS
 for name, cut, more in [
     ("unequal", 2, {"mini_batch_size": 6, "whiten": "mini-batch", "entropy_coef": 0.01}),
     ("one rank empty", 6, {"mini_batch_size": 1, "epochs": 1, "learning_rate": 1e-5}),
     ("early stop", 4, {"target_kl": 1e-9}),
+    ("full", 3, {"mini_batch_size": 6, "micro_batch_tokens": 20}),
 ]:
     own = [slice(cut), slice(cut, None)][ranks.index()] if ranks.count() > 1 else slice(None)
-    trainer = watched(name, fastppo.PPOTrainer(model(), fastppo.PPOConfig(**settings | more)))
+    config = fastppo.PPOConfig(**settings | more)
+    trainer = watched(name, fastppo.PPOTrainer(model(name != "full"), config))
     note(name, trainer.step(fastppo.Rollout.from_tokens(*(x[own] for x in columns))))
 
 config = fastppo.PPOConfig(
-    algorithm="grpo", steps=1, batch_size=12, max_new_tokens=9, pretrain_coef=0.5
+    algorithm="grpo", steps=1, batch_size=12, max_new_tokens=9, pretrain_coef=0.5, **SHARDS
 )
 trainer = fastppo.PPOTrainer(
     model(), config, lambda _, replies: list(map(len, replies)), pretrain_texts=["w1 w2", "w3"]
@@ -62,10 +72,12 @@ trainer = fastppo.PPOTrainer(
 note("sampled", watched("sampled", trainer).train(["good", "bad w1 w2", "w3 w4 w5"])[0])
 
 pairs = tiny.pairs(5, random.Random(0))
-trainer = watched("reward", fastppo.RewardTrainer(model(), adapter="scorer"))
+trainer = watched(
+    "reward", fastppo.RewardTrainer(model(), fastppo.RewardConfig(**SHARDS), "scorer")
+)
 note("reward", trainer.train(pairs)[0] | trainer.evaluate(pairs))
 examples = [{"prompt": "w1", "reply": " w2 w3"}]
-trainer = watched("sft", fastppo.SFTTrainer(model(), adapter="policy"))
+trainer = watched("sft", fastppo.SFTTrainer(model(), fastppo.SFTConfig(**SHARDS), "policy"))
 note("sft", trainer.train(examples)[0] | trainer.evaluate(examples))
 
 save_file(found, f"{out}-{ranks.index()}")

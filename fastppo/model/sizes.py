@@ -1,0 +1,56 @@
+"""A model's weights, counted from its config alone."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from fastppo.model.adapter import Shapes
+from fastppo.model.families import describe
+from fastppo.model.pretrained import auto_class
+
+_BYTES_A_WEIGHT = {"int8": 1.0, "bfloat16": 2.0, "float32": 4.0, "nf4": 0.5 + 4 / 64}
+
+
+@dataclass(frozen=True)
+class Sizes:
+    config: Any
+    base: str
+    device: torch.device
+
+    @cached_property
+    def _model(self) -> Any:
+        with torch.device("meta"):
+            return auto_class(self.config).from_config(self.config)
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        """Of the layers' linears."""
+        architecture = describe(self.config)
+        return {
+            name.removesuffix(".weight"): (x.shape[::-1] if architecture.transposed else x.shape)
+            for name, x in self._model.state_dict().items()
+            if f"{architecture.layers}." in name and x.dim() == 2 and "_bias." not in name
+        }
+
+    @property
+    def weights(self) -> int:
+        """What full fine-tuning trains."""
+        return sum(x.numel() for x in self._model.parameters())
+
+    @property
+    def layer_bytes(self) -> float:
+        """Of all layers together."""
+        return sum(out * width for out, width in self.shapes.values()) * _BYTES_A_WEIGHT[self.base]
+
+    @property
+    def table_bytes(self) -> int:
+        """Of the embedding and the head."""
+        stored = 2 if self.base == "bfloat16" else (self.config.dtype or torch.float32).itemsize
+        if self.device.type == "cpu":
+            head = 3 if self.base == "int8" else stored  # int16, and its transpose in int8
+        else:
+            shared = self.config.tie_word_embeddings and self.config.dtype == torch.bfloat16
+            head = 0 if shared else stored if self.base == "float32" else 2
+        return self.config.vocab_size * self.config.hidden_size * (stored + head)
