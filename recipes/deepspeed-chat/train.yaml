@@ -1,0 +1,23 @@
+# Checked by a step on a tiny model of this family. Not run at full size.
+model: models/opt-1.3b
+prompts: hf:Dahoas/rm-static::train[60%:]
+sft: runs/deepspeed-chat/sft
+reward: adapter:runs/deepspeed-chat/reward
+critic: reward
+pretrain_texts: hf:Salesforce/wikitext:wikitext-2-raw-v1:train
+pretrain_coef: 1.0
+out: runs/deepspeed-chat/ppo
+steps: 950
+batch_size: 32
+mini_batch_size: 32
+epochs: 1
+max_prompt_tokens: 256
+max_new_tokens: 256
+learning_rate: 1.0e-4
+critic_learning_rate: 5.0e-5
+schedule: cosine
+warmup_steps: 100
+kl_coef: 0.1
+score_clip: 5
+ema_decay: 0.992
+save_every: 100

@@ -1,0 +1,20 @@
+# Checked by a step on a tiny model of this family. Not run at full size.
+model: EleutherAI/pythia-1b-deduped
+prompts: hf:trl-lib/tldr:train
+eval_prompts: hf:trl-lib/tldr:validation
+sft: runs/tldr/sft
+reward: adapter:runs/tldr/reward
+critic: reward
+out: runs/tldr/ppo
+steps: 500
+batch_size: 512
+mini_batch_size: 512
+epochs: 4
+max_prompt_tokens: 512
+max_new_tokens: 53
+temperature: 0.7
+missing_end_penalty: 1.0
+learning_rate: 3.0e-5
+schedule: linear
+save_every: 50
+eval_every: 50
