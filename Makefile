@@ -7,7 +7,7 @@ NATIVE = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o
 # ninja cannot use the job server of `make -j`, and says so at every call.
 unexport MAKEFLAGS
 
-.PHONY: test pytest test-slow test-hosts demo bench bench-trl lint format build clean
+.PHONY: test pytest test-slow test-hosts demo bench bench-trl bench-scaling study lint format build clean
 .PHONY: gpu-compile gpu-compile-triton gpu-compile-cuda
 
 # One process for each core, with one thread each. Tests of threading set their own count.
@@ -33,6 +33,13 @@ bench: build
 
 bench-trl: build
 	$(BIN)/python benchmarks/compare_trl.py
+
+bench-scaling: build
+	$(BIN)/python benchmarks/scaling.py
+
+# To make the missing runs: make study STUDY="--prompts FILE --held-out FILE"
+study: build
+	$(BIN)/python -m benchmarks.study $(STUDY)
 
 ARCHS ?= 80 89 90 100
 

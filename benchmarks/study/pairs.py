@@ -1,0 +1,19 @@
+"""Model-labelled preference pairs: a model's own replies, ranked by the classifier."""
+
+import fastppo
+from benchmarks.study.plan import JUDGE, LABEL
+
+PROMPTS, REPLIES = 512, 4
+
+
+def sample_pairs(name, prompts, new_tokens):
+    """For each of the last prompts: its best reply over its worst, its second over its third."""
+    model, prompts = fastppo.MultiAdapterModel.from_pretrained(name), prompts[-PROMPTS:]
+    repeated = [prompt for prompt in prompts for _ in range(REPLIES)]
+    replies = model.generate(repeated, None, new_tokens, seed=0).replies
+    scores = fastppo.ClassifierReward(JUDGE, LABEL)(repeated, replies).tolist()
+    judged = list(zip(scores, replies, strict=True))
+    for index, prompt in enumerate(prompts):
+        ranked = [reply for _, reply in sorted(judged[index * REPLIES :][:REPLIES])]
+        for place in range(REPLIES // 2):
+            yield {"prompt": prompt, "chosen": ranked[-1 - place], "rejected": ranked[place]}

@@ -1,0 +1,76 @@
+# The study's runs, in the order in which they are made. docs/study.md explains the fields.
+task:
+  model: openai-community/gpt2
+  base: int8
+  lora_targets: [c_attn, c_proj, c_fc]
+  steps: 40
+  batch_size: 32
+  mini_batch_size: 16
+  epochs: 2
+  max_new_tokens: 20
+  learning_rate: 3.0e-4
+  schedule: constant
+  kl_coef: 0.05
+  lam: 0.95
+
+parts:
+  start:
+    untrained: {label: "GPT-2, untrained", trainer: none, seeds: [0, 1, 2]}
+
+  main:
+    int8-adapter:
+      label: (a) int8, reward adapter trained on int8
+      seeds: [0, 1, 2]
+      reward: {base: int8}
+    float-separate:
+      label: (b) float32, separate reward model
+      seeds: [0, 1, 2]
+      reward: {base: float32, separate: true}
+      settings: {base: float32}
+    int8-float-adapter:
+      label: (c) int8, reward adapter trained on float32
+      seeds: [0, 1, 2]
+      reward: {base: float32}
+
+  peer:
+    fastppo: {label: fastppo, seeds: [0, 1, 2]}
+    trl: {label: TRL 0.11.4, trainer: trl, seeds: [0, 1, 2], settings: {base: float32}}
+
+  changes:
+    distilgpt2: {label: DistilGPT2, settings: {model: distilbert/distilgpt2}}
+    smollm2:
+      label: SmolLM2-135M
+      reader: openai-community/gpt2
+      settings: {model: HuggingFaceTB/SmolLM2-135M, lora_targets: []}
+    accumulation: {label: micro-batches of 2 rows, settings: {micro_batch_size: 2}}
+    two-ranks: {label: two ranks, ranks: 2}
+    whiten-mini-batch: {label: whitening by mini-batch, settings: {whiten: mini-batch}}
+    full:
+      label: full fine-tuning
+      settings: {lora: false, lora_targets: [], base: float32, learning_rate: 2.0e-5}
+    nf4: {label: nf4 base, settings: {base: nf4}}
+    float32: {label: float32 base, settings: {base: float32}}
+    k2: {label: KL penalty k2, settings: {kl_kind: k2}}
+    k3: {label: KL penalty k3, settings: {kl_kind: k3}}
+    abs: {label: KL penalty abs, settings: {kl_kind: abs}}
+    exact-kl: {label: exact KL penalty, settings: {kl_kind: full}}
+    score-scaling: {label: normalised scores, settings: {score_scaling: normalize}}
+    separate-critic: {label: a separate critic, settings: {critic_model: openai-community/gpt2}}
+    other-pairs:
+      label: pairs sampled from DistilGPT2
+      against: int8-adapter
+      reward: {base: int8, pairs_from: distilbert/distilgpt2}
+    decay: {label: "twice the rate, falling to 0", settings: {learning_rate: 6.0e-4, schedule: linear}}
+    grpo: {label: GRPO, settings: {algorithm: grpo}}
+    rloo: {label: RLOO, settings: {algorithm: rloo}}
+
+  encoder-decoder:
+    t5-untrained:
+      label: Flan-T5-small, untrained
+      trainer: none
+      template: "Write a movie review that begins: {}"
+      settings: {model: google/flan-t5-small}
+    t5:
+      label: Flan-T5-small
+      template: "Write a movie review that begins: {}"
+      settings: {model: google/flan-t5-small, lora_targets: []}
