@@ -68,7 +68,7 @@ def publish(study, folder):
     text = page.read_text()
     for part in dict.fromkeys(run.part for run in study.runs):
         runs = [run for run in study.runs if run.part == part]
-        block = table(study, [study[runs[0].against]] * (part == "changes") + runs)
+        block = table(study, [study[runs[0].against], *runs] if part == "changes" else runs)
         if drawn := [run for run in runs if run.trainer != "none" and study.results(run)]:
             (folder / "study").mkdir(exist_ok=True)
             figure = (apart if part == "changes" else together)(study, drawn)

@@ -1,0 +1,62 @@
+"""The study's bookkeeping and tables. Its runs take hours, and are not repeated here."""
+
+import math
+
+import pytest
+
+from benchmarks.study.figures import publish
+from benchmarks.study.plan import Study
+from benchmarks.study.summary import reward_at
+
+PLAN = """
+task: {{steps: {steps}}}
+parts:
+  main:
+    made: {{label: Made, seeds: [0, 1, 2]}}
+    waiting: {{label: Waiting}}
+"""
+
+
+def plan(folder, steps=20):
+    (folder / "runs.yaml").write_text(PLAN.format(steps=steps))
+    return Study.read(folder / "runs.yaml")
+
+
+def straight(slope):
+    """A result whose KL is its step, and whose reward is a multiple of that."""
+    steps = list(range(20))
+    curves = {"kl": steps, "reward": [slope * x for x in steps], "seconds": [1] * 20}
+    return curves | {"held_out": {"reward_mean": slope, "kl": 1, "perplexity": 50}}
+
+
+def test_the_reward_is_read_at_a_kl_and_never_extrapolated():
+    assert reward_at(straight(0.2), 10.5) == pytest.approx(2.1)
+    assert math.isnan(reward_at(straight(0.2), 30))
+
+
+def test_a_result_is_void_once_its_run_is_defined_differently(tmp_path):
+    study = plan(tmp_path)
+    study.store(study["made"], 0, straight(0.2))
+    assert study.result(study["made"], 0)["kl"][3] == 3
+    changed = plan(tmp_path, steps=30)
+    assert changed.result(changed["made"], 0) is None
+
+
+def test_the_page_gets_the_seeds_range_and_names_what_is_missing(tmp_path):
+    study, page = plan(tmp_path), tmp_path / "study.md"
+    for seed, slope in enumerate((0.1, 0.3)):
+        study.store(study["made"], seed, straight(slope))
+    page.write_text("Before\n<!-- main -->\nstale\n<!-- end -->\nAfter\n")
+    publish(study, tmp_path)
+    text = page.read_text()
+    assert "| Made | 2 of 3 | 2.00 (1.00 to 3.00) |" in text
+    assert "Not run yet: Waiting." in text
+    assert "stale" not in text
+    assert text.endswith("<!-- end -->\nAfter\n")
+    assert (tmp_path / "study" / "main.png").is_file()
+
+
+def test_every_stored_result_belongs_to_a_run_as_it_is_defined():
+    study = Study.read()
+    valid = {f"{x.name}-{found['seed']}.json" for x in study.runs for found in study.results(x)}
+    assert {path.name for path in study.folder.glob("*.json")} == valid
