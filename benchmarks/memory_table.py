@@ -46,8 +46,12 @@ def measured():
         if found := study.results(run):
             settings = run.settings
             config = transformers.AutoConfig.from_pretrained(settings["model"])
-            lora = Lora(lora=settings.get("lora", True), lora_targets=tuple(settings["lora_targets"]))
-            estimate = Estimate(Sizes(config, settings["base"], torch.device("cpu")), lora, PPOConfig())
+            lora = Lora(
+                lora=settings.get("lora", True), lora_targets=tuple(settings["lora_targets"])
+            )
+            estimate = Estimate(
+                Sizes(config, settings["base"], torch.device("cpu")), lora, PPOConfig()
+            )
             total, peak = sum(estimate.memory(26, 0, 32 * 26).values()), found[0]["peak_bytes"][-1]
             yield run.label, total, peak, peak - total
 

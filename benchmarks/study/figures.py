@@ -1,7 +1,5 @@
 """Draws the plots, and rewrites the tables that study.md marks with the name of a part."""
 
-import re
-
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -76,6 +74,6 @@ def publish(study, folder):
             block = (
                 f"![The classifier's reward in each run of the table](study/{part}.png)\n\n{block}"
             )
-        marked = re.compile(rf"(?<=<!-- {part} -->\n).*?(?=<!-- end -->)", re.S)
-        text = marked.sub(lambda _, block=block: f"\n{block}\n\n", text)
+        start = text.index(mark := f"<!-- {part} -->\n") + len(mark)
+        text = f"{text[:start]}\n{block}\n\n{text[text.index('<!-- end -->', start) :]}"
     page.write_text(text)

@@ -46,13 +46,14 @@ def test_the_page_gets_the_seeds_range_and_names_what_is_missing(tmp_path):
     study, page = plan(tmp_path), tmp_path / "study.md"
     for seed, slope in enumerate((0.1, 0.3)):
         study.store(study["made"], seed, straight(slope))
-    page.write_text("Before\n<!-- main -->\nstale\n<!-- end -->\nAfter\n")
+    rest = "<!-- end -->\nProse\n<!-- other -->\n<!-- end -->\n"
+    page.write_text(f"<!-- main -->\n{rest}")
+    publish(study, tmp_path)
     publish(study, tmp_path)
     text = page.read_text()
     assert "| Made | 2 of 3 | 2.00 (1.00 to 3.00) |" in text
-    assert "Not run yet: Waiting." in text
-    assert "stale" not in text
-    assert text.endswith("<!-- end -->\nAfter\n")
+    assert text.count("Not run yet: Waiting.") == 1
+    assert text.endswith(rest)
     assert (tmp_path / "study" / "main.png").is_file()
 
 
