@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastppo import BackendError
-from fastppo.bench import CASES, ceilings, measure
+from fastppo.bench import CASES, ceilings, measure, workload
 from fastppo.bench.workload import EAGER, OURS, Skip, Workload
 from fastppo.cli import main
 
@@ -18,6 +18,8 @@ def giving(value):
 def test_every_case_runs_and_is_written_drawn_and_compared(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(measure, "_ROUNDS", (2, 2))
     monkeypatch.setattr(ceilings, "_PRODUCT", (64, 64, 64))
+    monkeypatch.setattr(ceilings, "_STREAM_BYTES", 1 << 20)
+    monkeypatch.setattr(workload, "_CACHE_BYTES", 1)
     path, plot = str(tmp_path / "out.json"), tmp_path / "out.svg"
     options = ["--preset", "tiny", "--no-compile", "--tokens", "16"]
     assert main(["bench", *options, "--json", path, "--plot", str(plot)]) == 0

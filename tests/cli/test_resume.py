@@ -83,7 +83,7 @@ import fastppo.runs.train, fastppo.runs.ppo_run as ppo_run
 from fastppo.cli import main
 
 draw = random.Random(0)
-for life in range(20):
+for life in range(int(sys.argv.pop(1))):
     in_save, count, delay = life % 2, draw.randint(1, 22), draw.uniform(0, 0.08)
     if os.fork() == 0:
         die = lambda: os.kill(os.getpid(), signal.SIGKILL)
@@ -108,12 +108,13 @@ for life in range(20):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks after importing torch")
-def test_twenty_kills(fastppo):
-    line = f"{TRAIN} --steps 120 --save-every 2"
+@pytest.mark.parametrize("kills", [4, pytest.param(20, marks=pytest.mark.slow)])
+def test_kills_at_any_moment(fastppo, kills):
+    line = f"{TRAIN} --steps {6 * kills} --save-every 2"
     fastppo(f"{line} --out whole")
-    command = [sys.executable, "-c", KILLER, *shlex.split(f"{line} --out broken --resume")]
+    command = [sys.executable, "-c", KILLER, *shlex.split(f"{kills} {line} --out broken --resume")]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert printed.count(f"life ended: {-signal.SIGKILL}") == 20, printed
+    assert printed.count(f"life ended: {-signal.SIGKILL}") == kills, printed
     assert "Resuming after step" in fastppo(f"{line} --out broken --resume").out
     assert outcome("broken") == outcome("whole")
 

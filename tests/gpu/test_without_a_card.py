@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.slow
 def test_the_model_passes_in_the_interpreter():
     pytest.importorskip("triton")
     tests = Path(__file__).with_name("test_model.py")

@@ -18,7 +18,9 @@ TABLE = FOLDER / "test_cases.py"
     "arguments",
     [
         pytest.param([TABLE], id="table"),
-        pytest.param([FOLDER, "--ignore", TABLE], id="values and mutations"),
+        pytest.param(
+            [FOLDER, "--ignore", TABLE], id="values and mutations", marks=pytest.mark.slow
+        ),
         pytest.param([TABLE, "-m", "slow"], id="other dtypes", marks=pytest.mark.slow),
     ],
 )
