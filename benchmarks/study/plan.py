@@ -6,6 +6,8 @@ from pathlib import Path
 
 import yaml
 
+from fastppo.model.files import write_files
+
 HERE = Path(__file__).resolve().parent
 JUDGE, LABEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "POSITIVE"
 FORMAT_VERSION = 1
@@ -65,7 +67,5 @@ class Study:
     def store(self, run, seed, found):
         record = {"format_version": FORMAT_VERSION, "definition": run.definition, "seed": seed}
         lines = [f" {json.dumps(key)}: {json.dumps(x)}" for key, x in (record | found).items()]
-        self.folder.mkdir(exist_ok=True)
-        aside = self.folder / f".{run.name}-{seed}"
-        aside.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-        aside.replace(self.folder / f"{run.name}-{seed}.json")
+        text = "{\n" + ",\n".join(lines) + "\n}\n"
+        write_files(self.folder, {f"{run.name}-{seed}.json": text.encode()})

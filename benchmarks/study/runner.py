@@ -15,6 +15,7 @@ from benchmarks.study.judge import judge
 from benchmarks.study.pairs import sample_pairs
 from benchmarks.study.plan import HERE, JUDGE, LABEL
 from fastppo.hardware import describe_machine
+from fastppo.model.files import write_files
 
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1"
 COLUMNS = {
@@ -32,9 +33,8 @@ def read_rows(path):
 
 
 def write_rows(path, rows):
-    aside = path.with_suffix(".part")
-    aside.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    aside.replace(path)
+    text = "".join(json.dumps(row) + "\n" for row in rows)
+    write_files(path.parent, {path.name: text.encode()})
 
 
 def call(*command, log, **variables):
