@@ -34,7 +34,8 @@ parts:
 
   peer:
     fastppo: {label: fastppo, seeds: [0, 1, 2]}
-    trl: {label: TRL 0.11.4, trainer: trl, seeds: [0, 1, 2], settings: {base: float32}}
+    trl: {label: "TRL 0.11.4, float32", trainer: trl, seeds: [0, 1, 2], settings: {base: float32}}
+    trl-bfloat16: {label: "TRL 0.11.4, bfloat16", trainer: trl, settings: {base: bfloat16}}
 
   changes:
     distilgpt2: {label: DistilGPT2, settings: {model: distilbert/distilgpt2}}
@@ -61,6 +62,7 @@ parts:
       against: int8-adapter
       reward: {base: int8, pairs_from: distilbert/distilgpt2}
     decay: {label: "twice the rate, falling to 0", settings: {learning_rate: 6.0e-4, schedule: linear}}
+    lam-1: {label: GAE's lambda at 1, seeds: [0, 1, 2], settings: {lam: 1.0}}
     grpo: {label: GRPO, settings: {algorithm: grpo}}
     rloo: {label: RLOO, settings: {algorithm: rloo}}
 

@@ -28,7 +28,7 @@ def main(settings):
     targets = settings["lora_targets"]
     lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules=targets, task_type="CAUSAL_LM")
     model = trl.AutoModelForCausalLMWithValueHead.from_pretrained(
-        settings["model"], peft_config=lora
+        settings["model"], peft_config=lora, dtype=getattr(torch, settings["base"])
     )
     config = trl.PPOConfig(
         **{
