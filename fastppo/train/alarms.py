@@ -109,7 +109,7 @@ class Alarms:
             yield (
                 "negative KL",
                 f"KL is {kl:.1f} a reply, so the replies do not follow the policy. The cause is "
-                "probably top_k, top_p, min_new_tokens or another sampler: use kl_kind k3.",
+                "probably top_k, top_p, min_new_tokens or another sampler: use kl_kind full or k3.",
                 best,
             )
         if row[RATIO_ERROR] > self.ratio_limit:

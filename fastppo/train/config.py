@@ -101,7 +101,7 @@ class PPOConfig(UpdateConfig):
     kl_coef: float = 0.05
     """The penalty for each nat of KL from the reference; the starting value if adaptive."""
     kl_kind: Literal["k1", "k2", "k3", "abs", "full"] = "k1"
-    """The per-token KL in that penalty. full is exact, over the whole vocabulary."""
+    """The per-token KL in that penalty. Only k1 and full (exact) give the KL's true gradient."""
     adaptive_kl_target: float | None = None
     """Adapt kl_coef so that the KL of a reply approaches this. None keeps it fixed."""
     adaptive_kl_horizon: int = 10_000

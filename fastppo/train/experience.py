@@ -44,10 +44,8 @@ class Experience:
         values: Any = rollout.values if with_values else torch.zeros_like(logp)
         sequences = sequences_of(rollout)
         mask = to_device(sequences.mask, logp.device)
-        sides, kind = (logp, ref_logp), str(config.kl_kind)
-        if rollout.exact_kl is not None:  # k1 is a plain difference, so it passes this through
-            sides, kind = (rollout.exact_kl, torch.zeros_like(logp)), "k1"
-        signals = Signals(to_device(scores, logp.device), *sides, values, mask, kl_coef, kind)
+        scores, kl = to_device(scores, logp.device), (kl_coef, config.kl_kind, rollout.exact_kl)
+        signals = Signals(scores, logp, ref_logp, values, mask, *kl)
         targets = ALGORITHMS[config.algorithm].estimate(signals, config, backend)
         weights = None
         if config.importance_cap and rollout.sampler_logprobs is not None:

@@ -33,6 +33,29 @@ def test_worked_advantages(algorithm, expected):
     assert_close(found, torch.tensor(expected)[:, None].float() * mask, atol=2e-4, rtol=0)
 
 
+@pytest.mark.parametrize("algorithm", ["ppo", "rloo"])
+@pytest.mark.parametrize("kind", ["k1", "full"])
+def test_the_penalty_gives_the_kls_true_gradient(algorithm, kind):
+    """Over all nine replies of a tabular policy: two tokens, from a vocabulary of three."""
+    logits, ref_table = torch.randn(4, 3, requires_grad=True), torch.randn(4, 3).log_softmax(1)
+    table, replies = logits.log_softmax(1), torch.cartesian_prod(torch.arange(3), torch.arange(3))
+    # Each is followed by the same reply, so that RLOO's baseline is a constant.
+    tokens = torch.stack([replies, torch.zeros_like(replies)], 1).flatten(0, 1)
+    states = torch.stack([0 * tokens[:, 0], 1 + tokens[:, 0]], 1)
+    logp, ref_logp = table[states, tokens], ref_table[states, tokens]
+    exact = (table.exp() * (table - ref_table)).sum(1)[states].detach() if kind == "full" else None
+    zeros, mask = torch.zeros(18, 2), torch.ones(18, 2, dtype=torch.bool)
+    signals = Signals(zeros[:, 0], logp.detach(), ref_logp, zeros, mask, 0.5, kind, exact)
+    options = {"lam": 1, "whiten": "mini-batch"} if algorithm == "ppo" else {"group_size": 2}
+    config = PPOConfig(algorithm=algorithm, **options)
+    advantages = ALGORITHMS[algorithm].estimate(signals, config, None).advantages[::2]
+
+    chance, logp, ref_logp = logp[::2].sum(1, keepdim=True).exp(), logp[::2], ref_logp[::2]
+    surrogate, kl = (chance.detach() * advantages * logp).sum(), (chance * (logp - ref_logp)).sum()
+    found, true = (torch.autograd.grad(x, logits, retain_graph=True) for x in (surrogate, -kl / 2))
+    assert_close(found, true)
+
+
 @pytest.mark.parametrize(
     ("algorithm", "base"), [("grpo", "int8"), ("rloo", "int8"), ("ppo", "nf4")]
 )
