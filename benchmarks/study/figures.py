@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.study.summary import WINDOW, smooth, table
+from benchmarks.study.summary import WINDOW, race, smooth, table
 
 AXES = {
     "KL a reply": lambda x: smooth(x["kl"]),
@@ -74,6 +74,8 @@ def publish(study, folder):
             block = (
                 f"![The classifier's reward in each run of the table](study/{part}.png)\n\n{block}"
             )
+        if part == "peer":
+            block += f"\n\n{race(study, study['fastppo'], study['trl'])}"
         start = text.index(mark := f"<!-- {part} -->\n") + len(mark)
         text = f"{text[:start]}\n{block}\n\n{text[text.index('<!-- end -->', start) :]}"
     page.write_text(text)

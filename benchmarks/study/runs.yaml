@@ -36,6 +36,11 @@ parts:
     fastppo: {label: fastppo, seeds: [0, 1, 2]}
     trl: {label: "TRL 0.11.4, float32", trainer: trl, seeds: [0, 1, 2], settings: {base: float32}}
     trl-bfloat16: {label: "TRL 0.11.4, bfloat16", trainer: trl, settings: {base: bfloat16}}
+    trl-no-dropout:
+      label: TRL 0.11.4, sampling without dropout
+      trainer: trl
+      seeds: [0, 1]
+      settings: {base: float32, dropout: false}
 
   changes:
     distilgpt2: {label: DistilGPT2, settings: {model: distilbert/distilgpt2}}
@@ -55,16 +60,20 @@ parts:
     k3: {label: KL penalty k3, settings: {kl_kind: k3}}
     abs: {label: KL penalty abs, settings: {kl_kind: abs}}
     exact-kl: {label: exact KL penalty, settings: {kl_kind: full}}
-    score-scaling: {label: normalised scores, settings: {score_scaling: normalize}}
+    score-scaling: {label: normalised scores, seeds: [0, 1, 2], settings: {score_scaling: normalize}}
     separate-critic: {label: a separate critic, settings: {critic_model: openai-community/gpt2}}
     other-pairs:
       label: pairs sampled from DistilGPT2
       against: int8-adapter
       reward: {base: int8, pairs_from: distilbert/distilgpt2}
-    decay: {label: "twice the rate, falling to 0", settings: {learning_rate: 6.0e-4, schedule: linear}}
+    no-clipping: {label: no gradient clipping, seeds: [0, 1, 2], settings: {max_grad_norm: 0}}
+    decay:
+      label: twice the rate, falling to 0
+      seeds: [0, 1, 2]
+      settings: {learning_rate: 6.0e-4, schedule: linear}
     lam-1: {label: GAE's lambda at 1, seeds: [0, 1, 2], settings: {lam: 1.0}}
     grpo: {label: GRPO, settings: {algorithm: grpo}}
-    rloo: {label: RLOO, settings: {algorithm: rloo}}
+    rloo: {label: RLOO, seeds: [0, 1, 2], settings: {algorithm: rloo}}
 
   encoder-decoder:
     t5-untrained:

@@ -30,10 +30,23 @@ def last(result, column):
     return smooth(result[column])[-1] if column in result else np.nan
 
 
+def penalised(run, result):
+    """What training maximises, over the second half of the steps."""
+    if "kl" not in result:
+        return np.nan
+    values = np.array(result["reward"]) - run.settings["kl_coef"] * np.array(result["kl"])
+    return values[len(values) // 2 :].mean()
+
+
+def markdown(header, rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
 def table(study, runs):
     header = ["Run", "Seeds", *(f"Reward at KL {level}" for level in LEVELS)]
-    header += ["Last reward", "Last KL", "Held-out reward", "Held-out KL", "Perplexity"]
-    rows, missing = [header, ["---"] * len(header)], []
+    header += ["Last reward", "Last KL", "Penalised reward"]
+    header += ["Held-out reward", "Held-out KL", "Perplexity"]
+    rows, missing = [], []
     for run in runs:
         if not (found := study.results(run)):
             missing.append(run.label)
@@ -44,8 +57,31 @@ def table(study, runs):
             cell(reward_at(x, level) if "kl" in x else np.nan for x in found) for level in LEVELS
         ]
         row += [cell(last(x, "reward") for x in found), cell((last(x, "kl") for x in found), 1)]
+        row.append(cell(penalised(run, x) for x in found))
         held_out = {"reward_mean": 2, "kl": 1, "perplexity": 0}
         row += [cell((x["held_out"][key] for x in found), n) for key, n in held_out.items()]
         rows.append(row)
-    lines = [f"| {' | '.join(row)} |" for row in rows] * (len(rows) > 2)
-    return "\n".join(lines + [f"\nNot run yet: {'; '.join(missing)}."] * bool(missing)).strip()
+    lines = [markdown(header, rows)] * bool(rows)
+    return "\n\n".join(lines + [f"Not run yet: {'; '.join(missing)}."] * bool(missing))
+
+
+def minutes_to(result, reward, kl):
+    """Until the smoothed reward is first this high at no more than this KL; NaN if it never is."""
+    there = (smooth(result["reward"]) >= reward) & (smooth(result["kl"]) <= kl)
+    minutes = np.cumsum(result["seconds"])[WINDOW - 1 :] / 60
+    return minutes[there][0] if there.any() else np.nan
+
+
+def race(study, ours, peer):
+    """Each of our seeds against the end of the peer's run with that seed."""
+    header = ["Seed", "TRL's last reward", "at KL", "Our best at no higher KL"]
+    header += ["Minutes: TRL", "fastppo, all steps", "fastppo, to TRL's reward"]
+    rows = []
+    for seed in peer.seeds:
+        if (mine := study.result(ours, seed)) and (theirs := study.result(peer, seed)):
+            reward, kl = last(theirs, "reward"), last(theirs, "kl")
+            best = smooth(mine["reward"])[smooth(mine["kl"]) <= kl].max(initial=-np.inf)
+            row = [str(seed), f"{reward:.2f}", f"{kl:.1f}", f"{best:.2f}"]
+            row += [f"{sum(x['seconds']) / 60:.1f}" for x in (theirs, mine)]
+            rows.append([*row, cell([minutes_to(mine, reward, kl)], 1) or "not reached"])
+    return markdown(header, rows)

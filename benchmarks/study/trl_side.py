@@ -50,6 +50,8 @@ def main(settings):
         for step in range(settings["steps"]):
             start, texts = time.perf_counter(), [prompts[i] for i in order.take(step * size, size)]
             queries = [torch.tensor(tokenizer.encode(text)) for text in texts]
+            if not settings.get("dropout", True):
+                model.eval()  # TRL's step leaves it in training mode
             replies = trainer.generate(queries, batch_size=size, **sampling)
             scores = classifier(texts, tokenizer.batch_decode(replies, skip_special_tokens=True))
             stats = trainer.step(queries, replies, list(scores))

@@ -6,10 +6,10 @@ import pytest
 
 from benchmarks.study.figures import publish
 from benchmarks.study.plan import Study
-from benchmarks.study.summary import reward_at
+from benchmarks.study.summary import minutes_to, penalised, reward_at
 
 PLAN = """
-task: {{steps: {steps}}}
+task: {{steps: {steps}, kl_coef: 0.05}}
 parts:
   main:
     made: {{label: Made, seeds: [0, 1, 2]}}
@@ -32,6 +32,15 @@ def straight(slope):
 def test_the_reward_is_read_at_a_kl_and_never_extrapolated():
     assert reward_at(straight(0.2), 10.5) == pytest.approx(2.1)
     assert math.isnan(reward_at(straight(0.2), 30))
+
+
+def test_a_reward_counts_as_reached_only_within_the_kl():
+    assert minutes_to(straight(0.2), 1.9, 12) == pytest.approx(13 / 60)
+    assert math.isnan(minutes_to(straight(0.2), 1.9, 9))
+
+
+def test_the_penalised_reward_is_that_of_the_second_half(tmp_path):
+    assert penalised(plan(tmp_path)["made"], straight(0.2)) == pytest.approx(0.15 * 14.5)
 
 
 def test_a_result_is_void_once_its_run_is_defined_differently(tmp_path):
