@@ -1,23 +1,113 @@
-"""The Python examples of the docs run as written, in order."""
+"""The docs' examples run as written, and what they name exists."""
 
+import importlib
+import json
+import os
 import re
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from fastppo.cli import main
+from fastppo.cli.entry import COMMANDS
+from fastppo.cli.flags import parse
+
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+def code_in(page):
+    """The lines of a page's shell blocks, and its inline code."""
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+    return lines + re.findall(r"`([^`]+)`", prose)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
-def test_the_examples_run(page, tmp_path, monkeypatch):
+def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)), {})
+    exec("\n".join(blocks(page, "python")), {})
     assert Path("policy/adapter_config.json").is_file()
 
 
+@pytest.mark.slow
+def test_the_walk_through_runs(tmp_path):
+    subjects = [f"the {x} {y}" for x in ("first", "last", "new", "old") for y in "ABCDEFGHIJKL"]
+    files = {
+        "examples": [{"prompt": x, "reply": " drags a little."} for x in subjects],
+        "pairs": [{"prompt": x, "chosen": " sparkles.", "rejected": " drags."} for x in subjects],
+        "prompts": [{"prompt": x} for x in subjects[16:]],
+        "held-out": [{"prompt": x} for x in subjects[:16]],
+    }
+    for name, rows in files.items():
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    script = "".join(blocks("docs/walkthrough.md", "sh"))
+    done = subprocess.run(
+        ["sh", "-ec", script], cwd=tmp_path, env=os.environ | path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert re.search("'generated_text': .the plot", done.stdout)
+    assert (tmp_path / "run" / "report.html").is_file()
+
+
+def test_the_reader_example_shows_what_it_gives(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("pairs.csv").write_text("Prompt;Chosen;Rejected\nthe plot;sparkles;drags\nit;is;is\n")
+    exec(*blocks("docs/data.md", "python"), names := {})
+    table = names["table"]
+    assert (table.place(0), table.dropped) == ("pairs.csv line 2", {"identical pair": 1})
+    shown = {"format: CSV, semicolons", "encoding: UTF-8", "chosen: column 'Chosen'"}
+    assert shown <= set(table.notes)
+
+
+def test_the_reward_example_trains(llama, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("rules.py").write_text(*blocks("docs/training.md", "python"))
+    Path("prompts.csv").write_text("prompt,answer\nw1,w2\nw3,w4\n")
+    line = "--prompts prompts.csv --reward python:rules.py:exact --out run --steps 1 --batch-size 2"
+    assert main(["train", "--model", str(llama), *line.split()]) == 0
+
+
+def test_every_whole_command_parses(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    lines = [y for x in PAGES for y in "".join(blocks(x, "sh")).replace("\\\n", "").splitlines()]
+    pattern = rf"fastppo +({'|'.join(COMMANDS)})\b([^#]*)"
+    whole = [found for x in lines if (found := re.search(pattern, x)) and "..." not in x]
+    assert len(whole) > 10
+    for name, flags in (found.groups() for found in whole):
+        module = importlib.import_module(f"fastppo.{COMMANDS[name].module}")
+        parse(getattr(module, COMMANDS[name].settings), name, shlex.split(flags))
+
+
+def test_every_flag_that_the_training_pages_name_exists(capsys):
+    for name in COMMANDS:
+        with pytest.raises(SystemExit):
+            main([name, "--help"])
+    pattern = r"--[a-z][a-z0-9-]*"
+    known = set(re.findall(pattern, capsys.readouterr().out))
+    pages = [ROOT / "docs" / f"{x}.md" for x in ("walkthrough", "training", "data", "formats")]
+    named = {flag for x in pages for code in code_in(x) for flag in re.findall(pattern, code)}
+    assert len(named) > 50
+    assert named - known == set()
+
+
+def test_every_make_target_exists():
+    targets = set(re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.M))
+    named = {code.split()[1] for x in PAGES for code in code_in(x) if code.startswith("make ")}
+    assert "test" in named
+    assert named - targets == set()
+
+
 def test_every_link_leads_to_a_file():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    links = [(x, y) for x in pages for y in re.findall(r"\]\((?!http)([^)#]+)", x.read_text())]
+    links = [(x, y) for x in PAGES for y in re.findall(r"\]\((?!http)([^)#]+)", x.read_text())]
     assert links
     assert [(x.name, y) for x, y in links if not (x.parent / y).exists()] == []

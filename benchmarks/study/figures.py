@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.study.summary import WINDOW, race, smooth, table
+from benchmarks.study.summary import WINDOW, race, same_machine, smooth, table
 
 AXES = {
     "KL a reply": lambda x: smooth(x["kl"]),
@@ -30,13 +30,15 @@ def together(study, runs):
     panels = figure.subplots(1, len(AXES), sharey=True)
     for axes, (name, across) in zip(panels, AXES.items(), strict=True):
         for index, run in enumerate(runs):
-            _draw(axes, across, study.results(run), f"C{index}", run.label)
+            found = study.results(run)
+            if name != "minutes" or same_machine(*study.results(runs[0]), *found):
+                _draw(axes, across, found, f"C{index}", run.label)
         axes.set_xlabel(name)
     panels[0].set_ylabel(f"classifier's logit, mean of {WINDOW} steps")
     figure.legend(
         handles=panels[0].get_legend_handles_labels()[0],
         loc="outside upper center",
-        ncols=3,
+        ncols=4,
         frameon=False,
     )
     return figure
@@ -75,7 +77,7 @@ def publish(study, folder):
                 f"![The classifier's reward in each run of the table](study/{part}.png)\n\n{block}"
             )
         if part == "peer":
-            block += f"\n\n{race(study, study['fastppo'], study['trl'])}"
+            block += f"\n\n{race(study, runs[0], runs[1:])}"
         start = text.index(mark := f"<!-- {part} -->\n") + len(mark)
         text = f"{text[:start]}\n{block}\n\n{text[text.index('<!-- end -->', start) :]}"
     page.write_text(text)

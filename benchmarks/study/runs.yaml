@@ -55,12 +55,12 @@ parts:
       label: full fine-tuning
       settings: {lora: false, lora_targets: [], base: float32, learning_rate: 2.0e-5}
     nf4: {label: nf4 base, settings: {base: nf4}}
-    float32: {label: float32 base, settings: {base: float32}}
+    float32: {label: float32 base, seeds: [0, 1, 2], settings: {base: float32}}
     k2: {label: KL penalty k2, settings: {kl_kind: k2}}
     k3: {label: KL penalty k3, settings: {kl_kind: k3}}
     abs: {label: KL penalty abs, settings: {kl_kind: abs}}
     exact-kl: {label: exact KL penalty, settings: {kl_kind: full}}
-    score-scaling: {label: normalised scores, seeds: [0, 1, 2], settings: {score_scaling: normalize}}
+    score-scaling: {label: normalised scores, settings: {score_scaling: normalize}}
     separate-critic: {label: a separate critic, settings: {critic_model: openai-community/gpt2}}
     other-pairs:
       label: pairs sampled from DistilGPT2

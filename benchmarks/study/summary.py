@@ -72,16 +72,24 @@ def minutes_to(result, reward, kl):
     return minutes[there][0] if there.any() else np.nan
 
 
-def race(study, ours, peer):
-    """Each of our seeds against the end of the peer's run with that seed."""
-    header = ["Seed", "TRL's last reward", "at KL", "Our best at no higher KL"]
-    header += ["Minutes: TRL", "fastppo, all steps", "fastppo, to TRL's reward"]
+def same_machine(*results):
+    """Only then can their times be compared."""
+    return all(x.get("machine") == results[0].get("machine") for x in results)
+
+
+def race(study, ours, peers):
+    """The end of each run of a peer, against our run with that seed."""
+    header = ["Peer", "Seed", "Its last reward", "Its last KL", "Our best at no higher KL"]
+    header += ["Its minutes", "Ours, all steps", "Ours, to its reward"]
     rows = []
-    for seed in peer.seeds:
-        if (mine := study.result(ours, seed)) and (theirs := study.result(peer, seed)):
+    for peer in peers:
+        for theirs in study.results(peer):
+            if not (mine := study.result(ours, theirs["seed"])):
+                continue
             reward, kl = last(theirs, "reward"), last(theirs, "kl")
             best = smooth(mine["reward"])[smooth(mine["kl"]) <= kl].max(initial=-np.inf)
-            row = [str(seed), f"{reward:.2f}", f"{kl:.1f}", f"{best:.2f}"]
-            row += [f"{sum(x['seconds']) / 60:.1f}" for x in (theirs, mine)]
+            row = [peer.label, str(theirs["seed"]), f"{reward:.2f}", f"{kl:.1f}", f"{best:.2f}"]
+            its, own = (f"{sum(x['seconds']) / 60:.1f}" for x in (theirs, mine))
+            row += [its * same_machine(mine, theirs), own]
             rows.append([*row, cell([minutes_to(mine, reward, kl)], 1) or "not reached"])
     return markdown(header, rows)
