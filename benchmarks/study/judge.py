@@ -28,7 +28,9 @@ def perplexity(name, prompts, replies):
 
 def judge(run, seed, policy, prompts):
     """`policy` is an adapter's folder, or None for the untrained model."""
-    model = fastppo.MultiAdapterModel.from_pretrained(run.settings["model"], run.settings["base"])
+    model = fastppo.MultiAdapterModel.from_pretrained(
+        run.settings["model"], run.settings["base"], activations=run.settings.get("activations")
+    )
     if policy is None:
         model.add_adapter("policy")
     else:

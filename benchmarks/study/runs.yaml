@@ -56,6 +56,10 @@ parts:
       settings: {lora: false, lora_targets: [], base: float32, learning_rate: 2.0e-5}
     nf4: {label: nf4 base, settings: {base: nf4}}
     float32: {label: float32 base, seeds: [0, 1, 2], settings: {base: float32}}
+    float-activations:
+      label: int8 with float activations
+      seeds: [0, 1]
+      settings: {activations: float}
     k2: {label: KL penalty k2, settings: {kl_kind: k2}}
     k3: {label: KL penalty k3, settings: {kl_kind: k3}}
     abs: {label: KL penalty abs, settings: {kl_kind: abs}}
