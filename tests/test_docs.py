@@ -23,11 +23,14 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
 
 
+def shell_lines(page):
+    return "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+
+
 def code_in(page):
     """The lines of a page's shell blocks, and its inline code."""
-    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
-    return lines + re.findall(r"`([^`]+)`", prose)
+    return shell_lines(page) + re.findall(r"`([^`]+)`", prose)
 
 
 @pytest.mark.slow
@@ -79,7 +82,7 @@ def test_the_reward_example_trains(llama, tmp_path, monkeypatch):
 
 def test_every_whole_command_parses(monkeypatch):
     monkeypatch.chdir(ROOT)
-    lines = [y for x in PAGES for y in "".join(blocks(x, "sh")).replace("\\\n", "").splitlines()]
+    lines = [y for x in PAGES for y in shell_lines(x)]
     pattern = rf"fastppo +({'|'.join(COMMANDS)})\b([^#]*)"
     whole = [found for x in lines if (found := re.search(pattern, x)) and "..." not in x]
     assert len(whole) > 10

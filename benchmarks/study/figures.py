@@ -3,12 +3,12 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.study.summary import WINDOW, race, same_machine, smooth, table
+from benchmarks.study.summary import WINDOW, minutes, race, same_machine, smooth, table
 
 AXES = {
     "KL a reply": lambda x: smooth(x["kl"]),
     "step": lambda x: np.arange(WINDOW, len(x["kl"]) + 1),
-    "minutes": lambda x: np.cumsum(x["seconds"])[WINDOW - 1 :] / 60,
+    "minutes": minutes,
 }
 
 

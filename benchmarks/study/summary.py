@@ -11,6 +11,11 @@ def smooth(values):
     return np.convolve(values, np.ones(WINDOW) / WINDOW, "valid")
 
 
+def minutes(result):
+    """The time at the end of each run of five steps."""
+    return np.cumsum(result["seconds"])[WINDOW - 1 :] / 60
+
+
 def reward_at(result, kl):
     """The smoothed reward where the smoothed KL first reaches `kl`; NaN if it never does."""
     reached = np.maximum.accumulate(smooth(result["kl"]))
@@ -68,8 +73,7 @@ def table(study, runs):
 def minutes_to(result, reward, kl):
     """Until the smoothed reward is first this high at no more than this KL; NaN if it never is."""
     there = (smooth(result["reward"]) >= reward) & (smooth(result["kl"]) <= kl)
-    minutes = np.cumsum(result["seconds"])[WINDOW - 1 :] / 60
-    return minutes[there][0] if there.any() else np.nan
+    return minutes(result)[there][0] if there.any() else np.nan
 
 
 def same_machine(*results):
@@ -89,7 +93,7 @@ def race(study, ours, peers):
             reward, kl = last(theirs, "reward"), last(theirs, "kl")
             best = smooth(mine["reward"])[smooth(mine["kl"]) <= kl].max(initial=-np.inf)
             row = [peer.label, str(theirs["seed"]), f"{reward:.2f}", f"{kl:.1f}", f"{best:.2f}"]
-            its, own = (f"{sum(x['seconds']) / 60:.1f}" for x in (theirs, mine))
+            its, own = (f"{minutes(x)[-1]:.1f}" for x in (theirs, mine))
             row += [its * same_machine(mine, theirs), own]
             rows.append([*row, cell([minutes_to(mine, reward, kl)], 1) or "not reached"])
     return markdown(header, rows)
