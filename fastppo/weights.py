@@ -113,14 +113,18 @@ class _IntegerWeight(FrozenWeight):
         self.scales = self.absmax / self.levels
 
     @classmethod
-    def round(cls, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """(values, absmax) for a float matrix, a few rows at a time to bound the float copies."""
+    def round(cls, weight: Tensor, centres: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """(values, absmax) for a float matrix, less each row's centre if there are any.
+
+        It goes a few rows at a time, to bound the float copies.
+        """
         values = torch.empty(weight.shape, dtype=cls.storage, device=weight.device)
         absmax = torch.zeros(len(weight), dtype=torch.float32, device=weight.device)
         step = max(1, 2**20 // max(1, weight.shape[1]))
         for start in range(0, len(weight) if weight.numel() else 0, step):
             part = slice(start, start + step)
             rows = weight[part].detach().float()
+            rows = rows if centres is None else rows - centres[part, None]
             peak = absmax[part] = rows.abs().amax(1)
             values[part] = (rows / peak.clamp_min(1e-30)[:, None] * cls.levels).round()
         return values, absmax
@@ -138,7 +142,21 @@ class Int16Weight(_IntegerWeight):
     levels, storage = 8191, torch.int16
 
     for_gradients: Int8Weight | None = None
-    """The transpose in int8. Gradients need no more bits than that, and take half the time."""
+    """The transpose in int8, less `mean_row`. It takes backward half the time."""
+    mean_row: Tensor
+
+    @classmethod
+    def for_training(cls, matrix: Tensor) -> "Int16Weight":
+        """With `for_gradients`.
+
+        Rounding a softmax's gradient to int8 drops its smallest entries, which all have one sign.
+        Times the part that all rows share, that is the same error in every token: 12 to 18% of
+        GPT-2's LoRA gradient. So that part is kept out of the integer product.
+        """
+        weight = cls(*cls.round(matrix))
+        weight.mean_row = matrix.detach().mean(0).float()
+        weight.for_gradients = Int8Weight(*Int8Weight.round(matrix.T, weight.mean_row))
+        return weight
 
     @property
     def nbytes(self) -> int:

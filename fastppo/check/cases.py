@@ -54,6 +54,10 @@ for head in (vocab.linear_logprobs, vocab.linear_kl_exact):
 for stored, limit in (("float16", 2e-3), ("bfloat16", 1.6e-2)):
     rounded = partial(add, vocab.linear_logprobs, tolerance=limit, stored=stored, entropy=False)
     rounded(f"two-products-{stored}-head", shape=(7, 45), vocab=131)
+# Backward is in int8. Under a soft cap the logits' gradient does not add up to 0.
+coarse = partial(add, vocab.linear_logprobs, tolerance=2e-2, stored="int16-and-int8", entropy=False)
+coarse("int8-backward", shape=(13, 77), vocab=1631)
+coarse("int8-backward-softcap", shape=(13, 77), vocab=1631, softcap=6.0)
 add(vocab.linear_logprobs, "two-products", ALL, shape=(13, 45), vocab=259, entropy=False)
 
 add(vocab.sample, "plain", ALL, shape=(2, 9, 1031), layout="sliced", temperature=0.7)

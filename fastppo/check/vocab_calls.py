@@ -95,6 +95,9 @@ def _head(
     bias = make.floats(make.randn(vocab), trained)
     if stored == "int16":
         return Int16Weight(*Int16Weight.round(weight)).to(make.device), bias
+    if stored == "int16-and-int8":
+        shared = 4 * make.randn(width) / width**0.5  # as in real heads, whose rows are alike
+        return Int16Weight.for_training(weight + shared).to(make.device), bias
     if stored in ("float16", "bfloat16"):
         return HalfWeight(weight.to(getattr(torch, stored))).to(make.device), bias
     if stored == "int8":

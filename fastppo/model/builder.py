@@ -82,6 +82,4 @@ class Builder:
             return Linear(HalfWeight(matrix), bias, {}, False)
         if not self.placement.integer:
             return Linear(FrozenWeight(matrix), bias, {}, False)
-        weight = Int16Weight(*Int16Weight.round(matrix))
-        weight.for_gradients = quantize(matrix.T)
-        return Linear(weight, bias, {}, True)
+        return Linear(Int16Weight.for_training(matrix), bias, {}, True)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from fastppo.errors import InputError
 from fastppo.ops import arguments as args
-from fastppo.ops.multi_lora_linear import check_weight, describe, is_gpu, rows_of
+from fastppo.ops.multi_lora_linear import check_weight, describe, describe_update, is_gpu, rows_of
 from fastppo.reference.head import chunks
+from fastppo.reference.multi_lora_linear import LowRank
 from fastppo.reference.precision import cast_gradient
 from fastppo.weights import HalfWeight, Int16Weight, Weight
 
@@ -81,11 +82,15 @@ class Head:
         return dtype if unit_upstream or dtype == torch.bfloat16 else torch.float32
 
     def back(self, grad_logits: Tensor, out: Tensor) -> None:
-        coarse = self.weight.for_gradients if isinstance(self.weight, Int16Weight) else None
-        weight, transposed = (
-            (self._described, True) if coarse is None else (describe(coarse), False)
-        )
-        self.kernels.linear(grad_logits, weight, transposed, self._integer, None, None, [], out)
+        weight, linear = self.weight, self.kernels.linear
+        if not isinstance(weight, Int16Weight) or weight.for_gradients is None:
+            linear(grad_logits, self._described, True, self._integer, None, None, [], out)
+            return
+        # The mean row comes back as an update of rank one, which is not rounded.
+        ones = weight.mean_row.new_ones(1, weight.shape[0])
+        shared = describe_update(LowRank(0, len(out), 0, ones, weight.mean_row[None], 1.0), None)
+        rest = describe(weight.for_gradients)
+        linear(grad_logits, rest, False, self._integer, None, None, [shared], out)
 
 
 class HeadGradients:

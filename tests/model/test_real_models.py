@@ -48,20 +48,25 @@ def test_int8_is_as_close_to_float32_as_bitsandbytes(name, int8, ids):
     assert fastppo.kl_exact(expected, logits).mean() < fastppo.kl_exact(expected, peer).mean()
 
 
-def test_the_integer_backward_points_where_the_float_one_does(int8, ids, monkeypatch):
+def test_the_integer_backward_is_close_to_the_float_one(int8, ids, monkeypatch):
     adapter = tiny.randomise(int8.add_adapter("tried"), 0.005)
-    loss = (int8(ids, adapters="tried")["tried"].logprobs * torch.randn(4, 47)).sum()
-    integer = torch.autograd.grad(loss, list(adapter.factors), retain_graph=True)
+    # One sign for each reply, like advantages: an error that all tokens share then adds up.
+    advantages = torch.tensor([1.0, 1.0, 1.0, -1.0])[:, None]
 
-    kernels = fastppo.backends.CPU.kernels
+    def gradient():
+        loss = (int8(ids, adapters="tried")["tried"].logprobs * advantages).sum()
+        return torch.cat([x.flatten() for x in torch.autograd.grad(loss, list(adapter.factors))])
+
+    integer, kernels = gradient(), fastppo.backends.CPU.kernels
     real = kernels.linear
     monkeypatch.setattr(
-        kernels, "linear", lambda x, w, back, _, *rest: real(x, w, back, False, *rest)
+        kernels,
+        "linear",
+        lambda x, w, back, rounds, *rest: real(x, w, back, rounds and not back, *rest),
     )
-    floats = torch.autograd.grad(loss, list(adapter.factors))
-    flat = [torch.cat([grad.flatten() for grad in grads]).double() for grads in (integer, floats)]
-    assert not torch.equal(*flat)
-    assert torch.cosine_similarity(*flat, dim=0) > 0.99
+    monkeypatch.setattr(int8.decoder.head.weight, "for_gradients", None)
+    exact = gradient()
+    assert 0 < (integer - exact).norm() / exact.norm() < 0.05
 
 
 def test_the_first_ratio_is_one_at_every_step(int8):
