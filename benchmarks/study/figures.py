@@ -38,7 +38,7 @@ def together(study, runs):
     figure.legend(
         handles=panels[0].get_legend_handles_labels()[0],
         loc="outside upper center",
-        ncols=4,
+        ncols=min(len(runs), 4),
         frameon=False,
     )
     return figure
@@ -77,7 +77,8 @@ def publish(study, folder):
                 f"![The classifier's reward in each run of the table](study/{part}.png)\n\n{block}"
             )
         if part == "peer":
-            block += f"\n\n{race(study, runs[0], runs[1:])}"
+            peers = [run for run in runs if run.trainer == "trl"]
+            block += f"\n\n{race(study, study['fastppo-longer'], peers)}"
         start = text.index(mark := f"<!-- {part} -->\n") + len(mark)
         text = f"{text[:start]}\n{block}\n\n{text[text.index('<!-- end -->', start) :]}"
     page.write_text(text)

@@ -34,6 +34,11 @@ parts:
 
   peer:
     fastppo: {label: fastppo, seeds: [0, 1, 2]}
+    fastppo-longer: {label: "fastppo, 60 steps", seeds: [0, 1, 2], settings: {steps: 60}}
+    fastppo-tuned:
+      label: fastppo, 50 steps, with other settings
+      seeds: [0, 1, 2]
+      settings: {steps: 50, kl_coef: 0.035, learning_rate: 6.0e-4, schedule: linear}
     trl: {label: "TRL 0.11.4, float32", trainer: trl, seeds: [0, 1, 2], settings: {base: float32}}
     trl-bfloat16: {label: "TRL 0.11.4, bfloat16", trainer: trl, settings: {base: bfloat16}}
     trl-no-dropout:
@@ -70,14 +75,18 @@ parts:
       label: pairs sampled from DistilGPT2
       against: int8-adapter
       reward: {base: int8, pairs_from: distilbert/distilgpt2}
-    no-clipping: {label: no gradient clipping, seeds: [0, 1, 2], settings: {max_grad_norm: 0}}
+    no-clipping: {label: no gradient clipping, settings: {max_grad_norm: 0}}
     decay:
       label: twice the rate, falling to 0
       seeds: [0, 1, 2]
       settings: {learning_rate: 6.0e-4, schedule: linear}
-    lam-1: {label: GAE's lambda at 1, seeds: [0, 1, 2], settings: {lam: 1.0}}
     grpo: {label: GRPO, settings: {algorithm: grpo}}
     rloo: {label: RLOO, seeds: [0, 1, 2], settings: {algorithm: rloo}}
+
+  # Among so many comparisons one may stand out by chance, so the one that did is repeated.
+  fresh-seeds:
+    int8-again: {label: int8 base, seeds: [3, 4, 5]}
+    float32-again: {label: float32 base, seeds: [3, 4, 5], settings: {base: float32}}
 
   encoder-decoder:
     t5-untrained:

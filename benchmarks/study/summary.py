@@ -4,6 +4,8 @@ import numpy as np
 
 WINDOW = 5
 LEVELS = 10, 15
+KL_COEF = 0.05
+"""The task's. Runs that train with another are judged by this one too."""
 
 
 def smooth(values):
@@ -35,11 +37,11 @@ def last(result, column):
     return smooth(result[column])[-1] if column in result else np.nan
 
 
-def penalised(run, result):
-    """What training maximises, over the second half of the steps."""
+def penalised(result):
+    """What the task maximises, over the second half of the steps."""
     if "kl" not in result:
         return np.nan
-    values = np.array(result["reward"]) - run.settings["kl_coef"] * np.array(result["kl"])
+    values = np.array(result["reward"]) - KL_COEF * np.array(result["kl"])
     return values[len(values) // 2 :].mean()
 
 
@@ -62,7 +64,7 @@ def table(study, runs):
             cell(reward_at(x, level) if "kl" in x else np.nan for x in found) for level in LEVELS
         ]
         row += [cell(last(x, "reward") for x in found), cell((last(x, "kl") for x in found), 1)]
-        row.append(cell(penalised(run, x) for x in found))
+        row.append(cell(penalised(x) for x in found))
         held_out = {"reward_mean": 2, "kl": 1, "perplexity": 0}
         row += [cell((x["held_out"][key] for x in found), n) for key, n in held_out.items()]
         rows.append(row)
@@ -82,18 +84,19 @@ def same_machine(*results):
 
 
 def race(study, ours, peers):
-    """The end of each run of a peer, against our run with that seed."""
-    header = ["Peer", "Seed", "Its last reward", "Its last KL", "Our best at no higher KL"]
-    header += ["Its minutes", "Ours, all steps", "Ours, to its reward"]
+    """The end of each timed run of a peer, against our run with that seed, which may be longer."""
+    header = ["Peer", "Seed", "Its last reward", "Its last KL", "Its minutes", "Ours, same steps"]
+    header += ["Our best at no higher KL, in a quarter of its time", "Ours, to its reward"]
     rows = []
     for peer in peers:
         for theirs in study.results(peer):
-            if not (mine := study.result(ours, theirs["seed"])):
+            mine = study.result(ours, theirs["seed"])
+            if not mine or not same_machine(mine, theirs):
                 continue
-            reward, kl = last(theirs, "reward"), last(theirs, "kl")
-            best = smooth(mine["reward"])[smooth(mine["kl"]) <= kl].max(initial=-np.inf)
-            row = [peer.label, str(theirs["seed"]), f"{reward:.2f}", f"{kl:.1f}", f"{best:.2f}"]
-            its, own = (f"{minutes(x)[-1]:.1f}" for x in (theirs, mine))
-            row += [its * same_machine(mine, theirs), own]
+            reward, kl, spent = last(theirs, "reward"), last(theirs, "kl"), minutes(theirs)
+            allowed = (smooth(mine["kl"]) <= kl) & (minutes(mine) <= spent[-1] / 4)
+            best = smooth(mine["reward"])[allowed].max(initial=-np.inf)
+            row = [peer.label, str(theirs["seed"]), f"{reward:.2f}", f"{kl:.1f}"]
+            row += [f"{spent[-1]:.1f}", f"{minutes(mine)[len(spent) - 1]:.1f}", f"{best:.2f}"]
             rows.append([*row, cell([minutes_to(mine, reward, kl)], 1) or "not reached"])
     return markdown(header, rows)

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.study.figures import publish
 from benchmarks.study.plan import Study
-from benchmarks.study.summary import minutes_to, penalised, reward_at
+from benchmarks.study.summary import minutes_to, penalised, race, reward_at
 
 PLAN = """
 task: {{steps: {steps}, kl_coef: 0.05}}
@@ -39,8 +39,18 @@ def test_a_reward_counts_as_reached_only_within_the_kl():
     assert math.isnan(minutes_to(straight(0.2), 1.9, 9))
 
 
-def test_the_penalised_reward_is_that_of_the_second_half(tmp_path):
-    assert penalised(plan(tmp_path)["made"], straight(0.2)) == pytest.approx(0.15 * 14.5)
+def test_the_penalised_reward_is_that_of_the_second_half():
+    assert penalised(straight(0.2)) == pytest.approx(0.15 * 14.5)
+
+
+def test_the_race_allows_a_quarter_of_the_peers_time_on_the_same_machine(tmp_path):
+    study = plan(tmp_path)
+    study.store(study["made"], 0, straight(0.2))
+    study.store(study["waiting"], 0, straight(0.1) | {"seconds": [2] * 20})
+    # Ten of our steps fit, and the last five of them average 1.4.
+    assert "| 1.70 | 17.0 | 0.7 | 0.3 | 1.40 |" in race(study, study["made"], [study["waiting"]])
+    study.store(study["waiting"], 0, straight(0.1) | {"machine": "another"})
+    assert "Waiting" not in race(study, study["made"], [study["waiting"]])
 
 
 def test_a_result_is_void_once_its_run_is_defined_differently(tmp_path):
