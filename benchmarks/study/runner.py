@@ -54,21 +54,23 @@ class Runner:
     prompts: list[str]
     held_out: list[str]
 
-    def reward_adapter(self, run):
-        """Trained once, and shared by all seeds."""
+    def reward_adapter(self, run, seed):
+        """Each seed has its own: with one for all, its luck would pass for the precision's."""
         model, base = run.settings["model"], run.reward["base"]
         source = run.reward.get("pairs_from", model)
         pairs = self.work / f"pairs-{short(source)}.jsonl"
-        folder = self.work / f"reward-{short(model)}-{base}-{short(source)}"
-        with FileLock(self.work / "rewards.lock"):
+        folder = self.work / f"reward-{short(model)}-{base}-{short(source)}-{seed}"
+        with FileLock(f"{pairs}.lock"):
             if not pairs.exists():
                 write_rows(
                     pairs, sample_pairs(source, self.prompts, run.settings["max_new_tokens"])
                 )
+        with FileLock(f"{folder}.lock"):
             if not folder.exists():
                 aside = self.work / f"unfinished-{os.getpid()}"
-                flags = "--model", model, "--base", base, "--pairs", pairs, "--out", aside
-                call(sys.executable, "-m", "fastppo", "reward", *flags, log=f"{folder}.log")
+                flags = "--model", model, "--base", base, "--pairs", pairs, "--seed", str(seed)
+                command = sys.executable, "-m", "fastppo", "reward", *flags, "--out", aside
+                call(*command, log=f"{folder}.log")
                 aside.rename(folder)
         return folder
 
@@ -86,7 +88,7 @@ class Runner:
         settings |= {"reward": [f"classifier:{JUDGE}"], "resume": True}
         columns, variables, found = dict(COLUMNS), {}, {}
         if run.reward:
-            adapter = variables["STUDY_REWARD"] = self.reward_adapter(run)
+            adapter = variables["STUDY_REWARD"] = self.reward_adapter(run, seed)
             separate = f"python:{HERE / 'separate_reward.py'}:score"
             settings["reward"].append(
                 separate if run.reward.get("separate") else f"adapter:{adapter}"
