@@ -20,11 +20,11 @@ parts:
   main:
     int8-adapter:
       label: (a) int8, reward adapter trained on int8
-      seeds: [0, 1, 2]
+      seeds: [0, 1, 2, 3, 4, 5]
       reward: {base: int8}
     float-separate:
       label: (b) float32, separate reward model
-      seeds: [0, 1, 2]
+      seeds: [0, 1, 2, 3, 4, 5]
       reward: {base: float32, separate: true}
       settings: {base: float32}
     int8-float-adapter:
