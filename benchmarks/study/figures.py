@@ -31,7 +31,9 @@ def together(study, runs):
     for axes, (name, across) in zip(panels, AXES.items(), strict=True):
         for index, run in enumerate(runs):
             found = study.results(run)
-            if name != "minutes" or same_machine(*study.results(runs[0]), *found):
+            if name == "minutes":
+                found = [x for x in found if same_machine(study.results(runs[0])[0], x)]
+            if found:
                 _draw(axes, across, found, f"C{index}", run.label)
         axes.set_xlabel(name)
     panels[0].set_ylabel(f"classifier's logit, mean of {WINDOW} steps")
