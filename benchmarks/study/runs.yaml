@@ -75,7 +75,6 @@ parts:
       label: pairs sampled from DistilGPT2
       against: int8-adapter
       reward: {base: int8, pairs_from: distilbert/distilgpt2}
-    no-clipping: {label: no gradient clipping, settings: {max_grad_norm: 0}}
     decay:
       label: twice the rate, falling to 0
       seeds: [0, 1, 2]
