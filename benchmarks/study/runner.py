@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from benchmarks.compare_trl import interpreter
 from benchmarks.study.judge import judge
-from benchmarks.study.pairs import sample_pairs
+from benchmarks.study.pairs import PAIRS, sample_pairs
 from benchmarks.study.plan import HERE, JUDGE, LABEL
 from fastppo.hardware import describe_machine
 from fastppo.model.files import write_files
@@ -57,14 +57,13 @@ class Runner:
     def reward_adapter(self, run, seed):
         """Each seed has its own: with one for all, its luck would pass for the precision's."""
         model, base = run.settings["model"], run.reward["base"]
-        source = run.reward.get("pairs_from", model)
-        pairs = self.work / f"pairs-{short(source)}.jsonl"
-        folder = self.work / f"reward-{short(model)}-{base}-{short(source)}-{seed}"
+        source, count = run.reward.get("pairs_from", model), run.reward.get("pairs", PAIRS)
+        pairs = self.work / f"pairs-{short(source)}-{count}.jsonl"
+        folder = self.work / f"reward-{short(model)}-{base}-{short(source)}-{count}-{seed}"
         with FileLock(f"{pairs}.lock"):
             if not pairs.exists():
-                write_rows(
-                    pairs, sample_pairs(source, self.prompts, run.settings["max_new_tokens"])
-                )
+                tokens = run.settings["max_new_tokens"]
+                write_rows(pairs, sample_pairs(source, self.prompts, tokens, count))
         with FileLock(f"{folder}.lock"):
             if not folder.exists():
                 aside = self.work / f"unfinished-{os.getpid()}"
