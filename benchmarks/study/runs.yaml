@@ -21,31 +21,28 @@ parts:
     int8-adapter:
       label: (a) int8, reward adapter trained on int8
       seeds: [0, 1, 2, 3, 4, 5]
-      reward: {base: int8, pairs: 3072}
-    float-separate:
-      label: (b) float32, separate reward model
-      seeds: [0, 1, 2, 3, 4, 5]
-      reward: {base: float32, separate: true, pairs: 3072}
-      settings: {base: float32}
-    int8-float-adapter:
-      label: (c) int8, reward adapter trained on float32
-      seeds: [0, 1, 2, 3, 4, 5]
-      reward: {base: float32, pairs: 3072}
-
-  few-pairs:
-    few-int8-adapter:
-      label: (a) int8, reward adapter trained on int8
-      seeds: [0, 1, 2, 3, 4, 5]
       reward: {base: int8}
-    few-float-separate:
+    float-separate:
       label: (b) float32, separate reward model
       seeds: [0, 1, 2, 3, 4, 5]
       reward: {base: float32, separate: true}
       settings: {base: float32}
-    few-int8-float-adapter:
+    int8-float-adapter:
       label: (c) int8, reward adapter trained on float32
       seeds: [0, 1, 2, 3, 4, 5]
       reward: {base: float32}
+
+  # The seeds in which (a) fell below every seed of (b).
+  more-pairs:
+    more-int8-adapter:
+      label: (a) with 3,072 pairs
+      seeds: [0, 2, 5]
+      reward: {base: int8, pairs: 3072}
+    more-float-separate:
+      label: (b) with 3,072 pairs
+      seeds: [0, 2, 5]
+      reward: {base: float32, separate: true, pairs: 3072}
+      settings: {base: float32}
 
   peer:
     fastppo: {label: fastppo, seeds: [0, 1, 2]}
@@ -88,7 +85,7 @@ parts:
     separate-critic: {label: a separate critic, settings: {critic_model: openai-community/gpt2}}
     other-pairs:
       label: pairs sampled from DistilGPT2
-      against: few-int8-adapter
+      against: int8-adapter
       reward: {base: int8, pairs_from: distilbert/distilgpt2}
     decay:
       label: twice the rate, falling to 0
