@@ -18,10 +18,10 @@ from setuptools.command.build_ext import build_ext
 SOURCES = Path("csrc/cpu")
 CUDA = Extension("fastppo._cuda", [], optional=True)
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 ISA_FLAGS = {"baseline": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
-    ISA_FLAGS |= {"avx2": AVX2, "avx512": AVX512}
+    ISA_FLAGS |= {"avx2": AVX2, "avx512bw": AVX512, "avx512": [*AVX512, "-mavx512vnni"]}
 
 # With contraction off, the same source expression rounds the same way wherever it is inlined.
 FLAGS = ["-std=c++17", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]

@@ -18,13 +18,17 @@ typedef int16_t ShortVec __attribute__((vector_size(kLanes * 4)));
 
 // sums + the pairwise products of int16 lanes.
 INLINE IVec dot_int16(IVec sums, IVec a, IVec b) {
-#if defined(__AVX512F__)
+#if defined(__AVX512VNNI__)
   // As assembly, because GCC copies the accumulator around the intrinsic.
   asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
   return sums;
+#elif defined(__AVX512F__)
+  sums += (IVec)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+  asm("" : "+v"(sums));  // keeps the compiler from regrouping the sums and spilling them
+  return sums;
 #elif defined(__AVX2__)
   sums += (IVec)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-  asm("" : "+x"(sums));  // keeps the compiler from regrouping the sums and spilling them
+  asm("" : "+x"(sums));
   return sums;
 #elif defined(__SSE2__)
   sums += (IVec)_mm_madd_epi16((__m128i)a, (__m128i)b);
@@ -51,7 +55,7 @@ struct Int8 {
   using Value = int8_t;
   static constexpr float kMax = 127;
 
-#if defined(__AVX512F__)
+#if defined(__AVX512VNNI__)
   static constexpr int kOffset = 128;
   IVec weights;
   explicit Int8(IVec stored) : weights(stored) {}
@@ -59,8 +63,22 @@ struct Int8 {
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
     return sums;
   }
-#elif defined(__AVX2__)
+#elif defined(__AVX512F__)
   // maddubs saturates on unsigned weights, so it gets |w|, and x takes w's sign.
+  static constexpr int kOffset = 0;
+  __m512i sizes;
+  __mmask64 negative;
+  explicit Int8(IVec stored) {
+    const __m512i weights = (__m512i)((UVec)stored ^ 0x80808080u);
+    sizes = _mm512_abs_epi8(weights);
+    negative = _mm512_movepi8_mask(weights);
+  }
+  INLINE IVec dot(IVec sums, IVec x) const {
+    const __m512i signed_x = _mm512_mask_sub_epi8((__m512i)x, negative, __m512i{}, (__m512i)x);
+    return dot_int16(sums, (IVec)_mm512_maddubs_epi16(sizes, signed_x), splat_int(0x00010001));
+  }
+#elif defined(__AVX2__)
+  // The same, with an instruction for the sign that AVX-512 lacks.
   static constexpr int kOffset = 0;
   __m256i weights, sizes;
   explicit Int8(IVec stored)

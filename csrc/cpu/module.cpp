@@ -15,9 +15,9 @@ std::vector<std::string> supported_isas() {
   // Every CPU with AVX2 and FMA also has F16C, which older compilers cannot ask about.
   if (!(HAS("avx2") && HAS("fma"))) return isas;
   isas.push_back("avx2");
-  if (HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") &&
-      HAS("avx512vnni")) {
-    isas.push_back("avx512");
+  if (HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl")) {
+    isas.push_back("avx512bw");
+    if (HAS("avx512vnni")) isas.push_back("avx512");
   }
 #endif
   return isas;

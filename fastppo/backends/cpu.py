@@ -13,7 +13,7 @@ import torch
 
 from fastppo.errors import BackendError, first_line, warn_once
 
-ISAS = ("baseline", "avx2", "avx512")
+ISAS = ("baseline", "avx2", "avx512bw", "avx512")
 
 
 @functools.cache
