@@ -8,10 +8,8 @@ PAIRS, REPLIES = 1024, 4
 
 def sample_pairs(name, prompts, new_tokens, count):
     """For each of the last prompts: its best reply over its worst, its second over its third."""
-    model, prompts = (
-        fastppo.MultiAdapterModel.from_pretrained(name),
-        prompts[-2 * count // REPLIES :],
-    )
+    model = fastppo.MultiAdapterModel.from_pretrained(name)
+    prompts = prompts[-2 * count // REPLIES :]  # each reply is in one pair
     repeated = [prompt for prompt in prompts for _ in range(REPLIES)]
     replies = model.generate(repeated, None, new_tokens, seed=0).replies
     scores = fastppo.ClassifierReward(JUDGE, LABEL)(repeated, replies).tolist()
