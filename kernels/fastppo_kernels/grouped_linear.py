@@ -5,14 +5,13 @@ host never learns how the tokens chose. It gathers its rows of x and scatters th
 are bound by the bandwidth of the chosen experts' weights, many by the tensor cores.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fastppo_kernels.launch import cdiv, launch
 from fastppo_kernels.precision import narrow, narrow_gradient, product, widen
-from fastppo_kernels.tiles import TILES, Tile
+from fastppo_kernels.tiles import Tile, grouped_tile
 
 GRADIENT_ROWS, GRADIENT_LEFT, GRADIENT_RIGHT = 32, 16, 128
 
@@ -89,16 +88,6 @@ def grouped_gradient_kernel(
     tl.store(grad + offsets, total, mask=(n[:, None] < width) & (m[None, :] < height))
 
 
-def _tile_for(x: Tensor, stack: Tensor, rows: int) -> Tile:
-    """`rows` is the mean of an expert's."""
-    if x.dtype == torch.float32 or stack.dtype not in (x.dtype, torch.int8):
-        # The gathered rows' addresses leave no registers for the linear's full depth.
-        return TILES["split"] if rows > 16 else TILES["split decoding"]._replace(depth=64)
-    if rows > 128:
-        return TILES["narrow training"]
-    return TILES["medium" if rows > 32 else "wide decoding"]
-
-
 def grouped_linear(
     x: Tensor,
     stack: tuple[Tensor, Tensor | None, int, int],
@@ -116,7 +105,7 @@ def grouped_linear(
     matrices = data.mT if transposed else data
     experts, columns, depth = matrices.shape
     pairs = len(y)
-    tile = tile or _tile_for(x, matrices, pairs // experts)
+    tile = tile or grouped_tile(x, matrices, pairs // experts)
     most_tiles = min(pairs // tile.rows + experts, pairs)  # each expert's last may be short
     launch(
         grouped_linear_kernel, (most_tiles * cdiv(columns, tile.columns),), x.device,

@@ -24,6 +24,7 @@ TILES = {
     "shallow training": Tile(128, 256, 32, 8, 4),
     "narrow training": Tile(128, 128, 64, 8, 4),
     "medium": Tile(128, 64, 64, 4, 4),
+    "medium, 8 warps": Tile(128, 64, 64, 8, 4),
     "wide decoding": Tile(64, 32, 128, 4, 4),
     "decoding": Tile(32, 32, 256, 4, 3),
     "split": Tile(64, 64, 32, 4, 3),
@@ -41,6 +42,18 @@ def int8_training_tile(arch: int) -> str:
     return "shallow training" if arch < 90 else "narrow training"
 
 
+def training_tile(arch: int, weight: torch.dtype) -> str:
+    """sm_120 spills in the full tile with any weight."""
+    if weight == torch.int8:
+        return int8_training_tile(arch)
+    return "training" if arch < 120 else "shallow training"
+
+
+def medium_tile(arch: int) -> str:
+    """sm_120 spills with four warps, where backward scales an int8 weight."""
+    return "medium" if arch < 120 else "medium, 8 warps"
+
+
 def _is_split(x: torch.dtype, weight: torch.dtype) -> bool:
     return x == torch.float32 or weight not in (x, torch.int8)
 
@@ -51,13 +64,13 @@ def tiles_to_try(decoding: bool, x: torch.dtype, weight: torch.dtype) -> list[st
         return ["split decoding" if decoding else "split"]
     if decoding:
         return ["wide decoding", "decoding"]
-    largest = int8_training_tile(architecture()) if weight == torch.int8 else "training"
-    return list(dict.fromkeys([largest, "narrow training", "medium"]))
+    arch = architecture()
+    return list(dict.fromkeys([training_tile(arch, weight), "narrow training", medium_tile(arch)]))
 
 
 def invariant_tile(x: torch.dtype, weight: torch.dtype) -> Tile:
     """One that serves every phase, so that a row's sums have one order."""
-    return TILES["split" if _is_split(x, weight) else "medium"]
+    return TILES["split" if _is_split(x, weight) else medium_tile(architecture())]
 
 
 def choose_tile(x: Tensor, weight: Tensor, columns: int) -> Tile:
@@ -65,11 +78,20 @@ def choose_tile(x: Tensor, weight: Tensor, columns: int) -> Tile:
     rows = len(x)
     if _is_split(x.dtype, weight.dtype):
         return TILES["split" if rows > 32 else "split decoding"]
-    names = ["medium"] if rows > 32 else []
+    names = [medium_tile(architecture())] if rows > 32 else []
     if rows > 128:
-        int8 = weight.dtype == torch.int8
-        names.insert(0, int8_training_tile(architecture()) if int8 else "training")
+        names.insert(0, training_tile(architecture(), weight.dtype))
     for tile in (TILES[name] for name in (*names, "wide decoding")):
         if cdiv(rows, tile.rows) * cdiv(columns, tile.columns) >= ENOUGH_TILES:
             return tile
     return TILES["decoding"]
+
+
+def grouped_tile(x: Tensor, stack: Tensor, rows: int) -> Tile:
+    """`rows` is the mean of an expert's."""
+    if x.dtype == torch.float32 or stack.dtype not in (x.dtype, torch.int8):
+        # The gathered rows' addresses leave no registers for the linear's full depth.
+        return TILES["split"] if rows > 16 else TILES["split decoding"]._replace(depth=64)
+    if rows > 128:
+        return TILES["narrow training"]
+    return TILES[medium_tile(architecture()) if rows > 32 else "wide decoding"]

@@ -16,12 +16,13 @@ import tempfile
 from dataclasses import dataclass
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 import fastppo_kernels
 from fastppo.backends import TRITON
-from fastppo_kernels.tiles import TILES, int8_training_tile
+from fastppo_kernels.tiles import TILES, medium_tile, training_tile
 
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 SHARED_LIMITS = {arch: size << 10 for arch, size in SHARED_KIB.items()}
@@ -114,9 +115,14 @@ def builds(workload, arch, seen, kernels=""):
     return found
 
 
+def tiles_by_rule(arch):
+    return {medium_tile(arch), *(training_tile(arch, x) for x in (torch.int8, torch.bfloat16))}
+
+
 def unreached(found, arch):
     """Kernels and tiles with no build. Only private `triton.jit` functions are not kernels."""
-    names = set(TILES) - ({"shallow training"} - {int8_training_tile(arch)})
+    for_other_cards = set().union(*map(tiles_by_rule, SHARED_KIB)) - tiles_by_rule(arch)
+    names = set(TILES) - (for_other_cards - {"narrow training"})  # every card tries that one
     for module in pkgutil.iter_modules(fastppo_kernels.__path__):
         source = inspect.getsource(importlib.import_module(f"fastppo_kernels.{module.name}"))
         names.update(re.findall(r"@triton\.jit.*\ndef ([a-z]\w*)", source))

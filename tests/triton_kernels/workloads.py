@@ -11,6 +11,7 @@ import torch
 from fastppo import ops
 from fastppo.backends import TRITON
 from fastppo.backends.candidates import HeadsShape, LinearShape, Question, candidates
+from fastppo.backends.invariant import INVARIANT
 from fastppo.ops.activation import activation
 from fastppo.ops.attention import attention
 from fastppo.ops.grouped_linear import grouped_linear
@@ -147,6 +148,11 @@ def tried_products():
             kernels.linear(x, head, False, False, None, None, [], new(rows, VOCAB))
 
 
+def invariant_products():
+    layer(BF16, 4099, train=True, on=INVARIANT.kernels)
+    layer(BF16, 32, (WIDTH,), residual=True, on=INVARIANT.kernels)
+
+
 def tried_attention():
     shape = AttentionShape(8, 4, 128, 512, 4096, 5120, 128, 128, False, 0, 0.1, 0.0)
     qkv, keys = new(4099, 6144, dtype=BF16), new(4099).long()
@@ -190,6 +196,7 @@ WORKLOADS = {
     "norm and activation bf16": partial(between_linears, BF16),
     "wide layer norm, gelu fp32": partial(between_linears, FP32, "gelu", True, 14848),
     "products that a card tries": tried_products,
+    "invariant products": invariant_products,
     "attention that a card tries": tried_attention,
     "norm and activation fp16": partial(between_linears, FP16),
     "model's head fp16": partial(model_head, FP16),
