@@ -26,7 +26,10 @@ from fastppo.train.config import check_fields
 from fastppo.train.evaluation import Attempts
 from fastppo.train.prompts import PromptRow, seed_for
 from fastppo.train.state import State, weights_of
+from fastppo.train.update.learner import Backward
 
+Pause = list[PromptRow] | Backward
+"""What a run is about to do: sample for these prompts, or take this gradient."""
 _USER_CODE = 99  # a path of `seed_for` that the trainer does not use
 _TRAINING, _EVALUATING = range(2)
 
@@ -140,8 +143,8 @@ class PPORun:
 
     def steps(
         self, prompts: Sequence[PromptRow], signals: StopSignals
-    ) -> Generator[list[PromptRow], None, None]:
-        """The whole run. It pauses before each step, with that step's prompts."""
+    ) -> Generator[Pause, None, None]:
+        """The whole run. It pauses before the work that it can share with other runs."""
         self._begin()
         tracking = tracked(self.track, self.folder.path, self.record, self.trainer.steps)
         with tracking as track, self.saves.rescuing():
@@ -169,7 +172,7 @@ class PPORun:
 
     def _train(
         self, prompts: Sequence[PromptRow], signals: StopSignals, track: Track
-    ) -> Iterator[list[PromptRow]]:
+    ) -> Iterator[Pause]:
         trainer = self.trainer
         steps = trainer.config.steps
         profiled = min(trainer.steps + 1, steps - 1) if self.keeping.profile else None
@@ -189,7 +192,7 @@ class PPORun:
                     row, rollout = profiled_step(trainer, batch, self.reporter)
                 else:
                     rollout = trainer.rollout(batch)
-                    row = trainer.step(rollout)
+                    row = yield from trainer.stepping(rollout)
                 self._record(row, rollout)
                 self._log_metrics(track)
                 advance(row)

@@ -1,6 +1,5 @@
 """The loop: sample, score, find advantages, update. It knows nothing of files."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -30,7 +29,7 @@ from fastppo.train.samplers import (
     sample_rows,
 )
 from fastppo.train.scorer import Scorer
-from fastppo.train.update.learner import Learner
+from fastppo.train.update.learner import Learner, Learning, alone
 from fastppo.train.watch import metrics
 from fastppo.train.watch.alarms import Alarms, AlarmState
 
@@ -128,13 +127,17 @@ class PPOTrainer:
 
     def step(self, rollout: Rollout) -> dict[str, float]:
         """Learns from a batch of replies, and returns the step's metrics."""
+        return alone(self.stepping(rollout))
+
+    def stepping(self, rollout: Rollout) -> Learning[dict[str, float]]:
+        """`step`, with a pause before each backward."""
         config, learner = self.config, self.learner
         rollout = self.scorer.whole(rollout, self.policy)
         group_size = self.objective.needs.replies_a_prompt
         rollout.check_groups(group_size)
         assert rollout.scores is not None
         few_kl = self.scorer.sampled_kl(rollout, self.policy)
-        start = time.perf_counter()
+        start = learner.clock()
         self.mid_step = True
 
         scores = self.control.shape_scores(config, rollout.scores, rollout.ended)
@@ -146,7 +149,7 @@ class PPOTrainer:
 
         updates = []
         for rows in mini_batches(config, len(rollout), self.steps):
-            updates.append(learner.backward(learned[rows]))
+            updates.append((yield from learner.taking_gradient(learned[rows])))
             if learner.moved_too_far(updates[-1]):
                 break
             updates[-1] |= learner.update(self.steps, len(updates))
@@ -159,7 +162,7 @@ class PPOTrainer:
         self.steps += 1
         self._rollouts_in_step = 0
         self.mid_step = False
-        return row | metrics.costs(rollout, time.perf_counter() - start, self.model.device)
+        return row | metrics.costs(rollout, learner.clock() - start, self.model.device)
 
     def evaluate(
         self,

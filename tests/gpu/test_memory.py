@@ -15,6 +15,7 @@ from fastppo.runs.estimate import Estimate
 from fastppo.runs.pass_memory import Passes
 from fastppo.runs.settings import Lora
 from fastppo.train.objectives.experience import Experience
+from fastppo.train.update.learner import alone
 
 
 class Allocations(TorchDispatchMode):
@@ -60,7 +61,7 @@ def measure(model, config, prompt, reply):
     signals = fastppo.Signals.of(rollout, rollout.scores, 0.1, None)
     batch = Experience.joining(rollout, signals, trainer.objective.advantages(signals), None)
     with Allocations(model.device) as training:
-        trainer.learner.backward(batch)
+        alone(trainer.learner.taking_gradient(batch))
     return scoring.peak, training.peak
 
 

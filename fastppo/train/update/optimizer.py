@@ -87,9 +87,13 @@ class Optimizer:
         results = []
         for micro in plan.of_rank():
             loss, result = loss_of(micro)
-            (loss * self._loss_scale).backward()
+            self.scaled(loss).backward()
             results.append(result)
         return results
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        """What `step` expects the gradient of."""
+        return loss * self._loss_scale
 
     def step(self, *factors: float) -> float:
         """Updates each group at its factor times its rate, and returns the gradient's norm."""
