@@ -43,8 +43,7 @@ def sweep_beside_runs(flags):
         together, peak = train(folder, [*small, "--sweep", "sweep.json"])
         alone += [train(folder, [*small, "--seed", str(seed)]) for seed in range(RUNS // 2, RUNS)]
         # One policy with all the rows shares every weight read, so no sweep can beat it.
-        rows = str(RUNS * BATCH)
-        floor, _ = train(folder, [*flags, "--batch-size", rows, "--mini-batch-size", rows])
+        floor, _ = train(folder, [*flags, "--batch-size", str(RUNS * BATCH)])
     for part in PARTS:
         in_turn = sum(seconds[part] for seconds, _ in alone)
         print(
