@@ -28,7 +28,7 @@ REFUSED = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", architectures.CAUSAL)
-def test_it_matches_transformers_or_is_refused_by_name(model_type, tmp_path, record_property):
+def test_it_matches_transformers_or_is_refused_by_name(model_type, tmp_path):
     if model_type in NOT_BUILT:
         pytest.skip(NOT_BUILT[model_type])
     theirs = architectures.theirs(architectures.save(tmp_path, model_type)).requires_grad_(False)
@@ -38,7 +38,6 @@ def test_it_matches_transformers_or_is_refused_by_name(model_type, tmp_path, rec
             MultiAdapterModel.from_pretrained(tmp_path, "float32", network="generic")
         return
     model = MultiAdapterModel.from_pretrained(tmp_path, "float32", network="generic")
-    record_property("abilities", model.network.runner.can)
     tiny.randomise(model.add_adapter("policy", rank=2))
     architectures.check_scores(model, theirs)
     architectures.check_generation(model, theirs)
