@@ -65,7 +65,7 @@ ARMS = {
     "ensemble": Arm("ensemble", "plain", CAUTIOUS),
     "junk": Arm("one adapter, with junk", "junk"),
     "both": Arm("ensemble, with junk", "junk", CAUTIOUS),
-    "longer": Arm("ensemble, with junk, 80 steps", "junk", CAUTIOUS, steps=80),
+    "longer": Arm("ensemble, with junk, 240 steps", "junk", CAUTIOUS, steps=240),
 }
 
 
