@@ -15,6 +15,7 @@ from fastppo.ops.policy_loss import Aggregation, LossKind, ratio_bounds
 from fastppo.text import check_variables
 
 Schedule = Literal["constant", "linear", "cosine"]
+AdvantageScale = Literal["group", "batch", "none", "mean"]
 JunkKind = Literal["repeated", "empty", "cut-off", "off-topic"]
 LORA_RATE, FULL_RATE = 3e-4, 2e-5
 _BATCH, _GROUP = 32, 8
@@ -46,6 +47,12 @@ class UpdateConfig:
     """Steps over which the learning rate first rises. Below 1, their share of the run."""
     optimizer: Literal["adam", "adam8bit"] = "adam"
     """adam8bit is bitsandbytes', with a quarter of the state."""
+    weight_decay: float = 0.0
+    """AdamW's, on matrices: biases, norms and heads have none. With LoRA it pulls to the base."""
+    adam_betas: tuple[float, float] = (0.9, 0.999)
+    """How slowly Adam's averages of the gradient and of its square move."""
+    adam_epsilon: float = setting(1e-8, positive=True)
+    """Added to the root of that second average."""
     zero2: bool = setting(False, resume="free")
     """Shard the gradients and Adam's state over the ranks, with DeepSpeed's ZeRO-2."""
     max_grad_norm: float = 1.0
@@ -64,6 +71,10 @@ class UpdateConfig:
     def __post_init__(self) -> None:
         check_fields(self)
         check_variables(self.chat_template_kwargs)
+        betas = self.adam_betas
+        is_pair = isinstance(betas, tuple | list) and len(betas) == 2
+        if not is_pair or not all(isinstance(x, int | float) and 0 <= x < 1 for x in betas):
+            raise InputError(f"adam_betas is {betas!r}, but must be two numbers from 0 to below 1")
 
     def rate_for(self, adapter: Adapter) -> float:
         return self.learning_rate or (LORA_RATE if adapter.is_lora else FULL_RATE)
@@ -176,8 +187,9 @@ class PPOConfig(UpdateConfig):
     pretrain_max_tokens: int = setting(128, positive=True)
     """The window taken from each of those texts."""
 
-    advantage_scale: Literal["group", "batch", "none"] = setting("group", only_for=("grpo",))
-    """Whose spread of scores divides grpo's advantages."""
+    advantage_scale: AdvantageScale = setting("group", only_for=("grpo",))
+    """Whose spread of scores divides grpo's advantages. With mean (MaxRL), the group's mean does,
+    and no score may be below 0."""
     resample_flat_groups: bool = setting(False, only_for=_IN_GROUPS)
     """Replace each group whose scores are all equal with that of another prompt."""
     resample_rounds: int = setting(3, positive=True, needs="resample_flat_groups")
@@ -212,6 +224,12 @@ class PPOConfig(UpdateConfig):
         if self.ema_decay is not None and self.ema_decay >= 1:
             raise InputError(f"ema_decay is {self.ema_decay}, but must be below 1")
         ratio_bounds(self.loss, self.clip, self.clip_high)
+        goes_below_0 = self.missing_end_penalty or self.score_scaling == "normalize"
+        if self.advantage_scale == "mean" and goes_below_0:
+            raise InputError(
+                "advantage_scale 'mean' needs scores of 0 or more; "
+                "drop missing_end_penalty and score_scaling 'normalize'"
+            )
         if self.distils and self.kl_coef:
             raise InputError(f"{self.algorithm} has no KL penalty; drop kl_coef")
 

@@ -27,12 +27,12 @@ def model(lora=True):
 def watched(name, trainer):
     """Keeps the gradient that Adam is first given. A sharded one is put together again."""
     optimizer, parts = trainer.optimizer, []
-    adams = [optimizer._shard_adam, optimizer._adam] if SHARDS["zero2"] else [optimizer._adam]
+    adams = [optimizer._shard_adam, optimizer.adam] if SHARDS["zero2"] else [optimizer.adam]
 
     def record(adam, *_):
         weights = [x for group in adam.param_groups for x in group["params"]]
         grads = [(torch.zeros_like(x) if x.grad is None else x.grad).flatten() for x in weights]
-        if adam is not optimizer._adam:
+        if adam is not optimizer.adam:
             size = sum(x.numel() for x in optimizer._sharded)
             grads = [torch.cat(ranks.gather(*grads))[:size]]
         parts.append(torch.cat([torch.zeros(0), *grads]))

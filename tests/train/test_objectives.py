@@ -12,6 +12,7 @@ from train.one_step import one_step
 from fastppo import InputError, MultiAdapterModel, PPOConfig, PPOTrainer, Rollout
 from fastppo.config.defaults import settled
 from fastppo.train.objectives import OBJECTIVES, Signals
+from fastppo.train.objectives.groups import Groups
 from fastppo.train.objectives.importance import importance_weights
 
 PROMPTS = [[3, 4]] * 3 + [[5]] * 3
@@ -94,7 +95,8 @@ def test_a_step_with_no_finished_reply_has_no_gradient(model, algorithm):
 
 
 @pytest.mark.parametrize(
-    ("scale", "spreads"), [("group", [1, 4]), ("batch", [math.sqrt(17.6)] * 2), ("none", [1, 1])]
+    ("scale", "spreads"),
+    [("group", [1, 4]), ("batch", [math.sqrt(17.6)] * 2), ("none", [1, 1]), ("mean", [2, 8])],
 )
 def test_worked_advantage_scales(scale, spreads):
     zeros, mask = torch.zeros(6, 1), torch.ones(6, 1, dtype=torch.bool)
@@ -104,6 +106,15 @@ def test_worked_advantage_scales(scale, spreads):
     found = OBJECTIVES["grpo"](config).advantages(signals).advantages.view(2, 3)
     expected = torch.tensor([[-1, 0, 1], [-4, 0, 4]]) / torch.tensor(spreads)[:, None]
     assert_close(found, expected, atol=2e-4, rtol=0)
+
+
+def test_the_mean_weighs_a_rare_success_most_and_takes_no_score_below_0():
+    scores = torch.tensor([1.0, 0, 0, 0, 1, 1, 1, 0, 0, 0, 0, 0, 1, 0, 9, 9])
+    found = Groups.of(scores, scores < 9, 4).above_mean("mean")
+    assert_close(found[:3], torch.tensor([[3, -1, -1, -1], [1 / 3] * 3 + [-1], [0] * 4]))
+    assert found[3, :2].tolist() == [1, -1]
+    with pytest.raises(InputError, match="scores of 0 or more, but one is -1"):
+        Groups.of(scores - 1, None, 4).above_mean("mean")
 
 
 @pytest.mark.parametrize(
@@ -213,6 +224,7 @@ def test_distillation_nears_the_teacher(model):
         ({"loss": "dapo"}, "must be one of"),
         ({"loss": "cispo", "clip_high": 0.28}, "cap on the ratio itself"),
         ({"advantage_scale": "none"}, "advantage_scale is for grpo"),
+        (GRPO | {"advantage_scale": "mean", "missing_end_penalty": 1.0}, "scores of 0 or more"),
         ({"resample_flat_groups": True}, "is for grpo and rloo"),
         ({"algorithm": "grpo", "resample_rounds": 9}, "without resample_flat_groups"),
         ({"importance_mode": "mask"}, "without importance_cap"),

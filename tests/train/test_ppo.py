@@ -193,10 +193,10 @@ def test_the_policy_and_the_value_head_are_clipped_apart(model, monkeypatch):
     trainer, norms = trainer_for(model, max_grad_norm=1e-3), []
 
     def record():
-        for group in trainer.optimizer._adam.param_groups:
+        for group in trainer.optimizer.adam.param_groups:
             norms.append(torch.cat([x.grad.flatten() for x in group["params"]]).norm().item())
 
-    monkeypatch.setattr(trainer.optimizer._adam, "step", record)
+    monkeypatch.setattr(trainer.optimizer.adam, "step", record)
     assert trainer.step(ragged()())["ppo/grad_norm"] > 0.01
     assert norms == pytest.approx([1e-3] * 8, rel=1e-3)
 

@@ -5,6 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastppo.config.training import AdvantageScale
+from fastppo.errors import InputError
+
 
 class Groups(NamedTuple):
     scores: Tensor
@@ -52,3 +55,17 @@ class Groups(NamedTuple):
     def above(self, baselines: Tensor) -> Tensor:
         """Equal scores give exactly 0, which their rounded mean would not."""
         return torch.where(self.flat[:, None], 0, self.scores - baselines)
+
+    def above_mean(self, scale: AdvantageScale) -> Tensor:
+        """GRPO's advantages."""
+        gains = self.above(self.mean())
+        if scale == "none":
+            return gains
+        if scale != "mean":
+            return gains / ((self if scale == "group" else self.as_one()).spread() + 1e-4)
+        if (lowest := self.scores.min().item()) < 0:
+            raise InputError(
+                f"advantage_scale 'mean' needs scores of 0 or more, but one is {lowest:g}; "
+                "shift the reward, or use the scale 'group'"
+            )
+        return gains / self.mean().clamp_min(torch.finfo(gains.dtype).tiny)

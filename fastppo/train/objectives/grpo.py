@@ -12,10 +12,7 @@ from fastppo.train.objectives.objective import Prediction
 class GRPO(GroupObjective):
     def advantages(self, signals: Signals) -> ops.Advantages:
         groups = Groups.of(signals.scores, signals.judged, self.config.group_size)
-        gains = groups.above(groups.mean())
-        if self.config.advantage_scale != "none":
-            compared = groups if self.config.advantage_scale == "group" else groups.as_one()
-            gains = gains / (compared.spread() + 1e-4)
+        gains = groups.above_mean(self.config.advantage_scale)
         return on_every_token(gains, signals.mask, self.kl(signals))
 
     def mini_batch(self, batch: Experience) -> Experience:

@@ -1,7 +1,8 @@
-"""Adam with a schedule and clipping, whose state is plain tensors."""
+"""AdamW with a schedule and clipping, whose state is plain tensors."""
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -42,9 +43,11 @@ def check_finite(norm: float) -> float:
     return norm
 
 
-def _adam(config: UpdateConfig, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+def new_adam(config: UpdateConfig, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    first, second = map(float, config.adam_betas)
+    options: dict[str, Any] = {"betas": (first, second), "eps": config.adam_epsilon}
     if config.optimizer == "adam":
-        return torch.optim.Adam(groups, fused=True)
+        return torch.optim.Adam(groups, fused=True, **options)
     try:
         from bitsandbytes.optim import Adam8bit
 
@@ -56,7 +59,7 @@ def _adam(config: UpdateConfig, groups: list[dict[str, Any]]) -> torch.optim.Opt
             f"bitsandbytes' 8-bit Adam does not run here ({first_line(error)}); "
             "upgrade bitsandbytes, or use the optimizer adam"
         ) from error
-    return Adam8bit(groups)
+    return Adam8bit(groups, **options)
 
 
 class Optimizer:
@@ -73,14 +76,15 @@ class Optimizer:
         """Counts each one as it begins, so a caller can tell whether the weights have moved."""
         listed = [(list(parameters), rate) for parameters, rate in groups]
         self._rates = [rate for _, rate in listed]
+        self._paused = [False] * len(listed)
         self.parameters = [x for parameters, _ in listed for x in parameters]
         narrow = any(half_dtype(x.device) == torch.float16 for x in self.parameters[:1])
         self._loss_scale = FLOAT16_LOSS_SCALE if narrow else 1
         ranks.copy_first(self.parameters)  # an unseeded adapter starts differently on each
-        self._adam = _adam(config, [{"params": group, "lr": rate} for group, rate in listed])
+        self.adam = new_adam(config, [{"params": group, "lr": rate} for group, rate in listed])
 
     def zero_grad(self) -> None:
-        self._adam.zero_grad()
+        self.adam.zero_grad()
 
     def accumulate(self, plan: Plan, loss_of: Callable[[MicroBatch], tuple[Tensor, T]]) -> list[T]:
         """Adds the gradient of this rank's share of some rows, a micro-batch at a time.
@@ -94,21 +98,42 @@ class Optimizer:
             results.append(result)
         return results
 
+    @contextlib.contextmanager
+    def adding(self) -> Iterator[None]:
+        """A backward in here adds to the gradient so far, though it begins by zeroing that."""
+        held = [(x, x.grad.clone()) for x in self.parameters if x.grad is not None]
+        yield
+        for parameter, earlier in held:
+            parameter.grad = earlier if parameter.grad is None else parameter.grad.add_(earlier)
+
     def step(self, *factors: float) -> float:
         """Updates each group at its factor times its rate, and returns the gradient's norm."""
-        if self._loss_scale != 1:
-            for gradient in (x.grad for x in self.parameters if x.grad is not None):
-                gradient /= self._loss_scale
-        norm = self._prepare(factors)
-        self._adam.step()
+        self._set_rates(factors)
+        norm = self.clip()
+        self.apply()
         self.zero_grad()
         return norm
 
-    def _prepare(self, factors: Sequence[float]) -> float:
-        """Sets the rates, adds the ranks' gradients up and clips them."""
-        for group, rate, factor in zip(self._adam.param_groups, self._rates, factors, strict=True):
+    def _set_rates(self, factors: Sequence[float]) -> None:
+        for group, rate, factor in zip(self.adam.param_groups, self._rates, factors, strict=True):
             group["lr"] = rate * factor
-            if factor == 0:  # a paused group must not count in the norm or in Adam's moments
+        self._paused = [factor == 0 for factor in factors]
+
+    @torch.no_grad()
+    def apply(self) -> None:
+        """The rest of a `step` after `clip`, at the rates that `adam` has now."""
+        for group in self.adam.param_groups if self.config.weight_decay else ():
+            if matrices := [x for x in group["params"] if x.grad is not None and x.dim() > 1]:
+                torch._foreach_mul_(matrices, 1 - group["lr"] * self.config.weight_decay)
+        self.adam.step()
+
+    def clip(self) -> float:
+        """Adds the ranks' gradients up and clips them. Returns their norm before that."""
+        if self._loss_scale != 1:
+            for gradient in (x.grad for x in self.parameters if x.grad is not None):
+                gradient /= self._loss_scale
+        for group, paused in zip(self.adam.param_groups, self._paused, strict=True):
+            if paused:  # it must not count in the norm or in Adam's moments
                 for parameter in group["params"]:
                     parameter.grad = None
             else:
@@ -116,7 +141,7 @@ class Optimizer:
         limit = self.config.max_grad_norm or math.inf
         norms = [
             torch.nn.utils.clip_grad_norm_(group["params"], limit, foreach=True)
-            for group in self._adam.param_groups
+            for group in self.adam.param_groups
         ]
         norm = check_finite(math.hypot(*(float(x) for x in norms)))
         self.updates += 1
@@ -126,15 +151,15 @@ class Optimizer:
         """Counters become tensors too; `load` tells them by their names."""
         state = {}
         for index, parameter in enumerate(self.parameters):
-            for key, value in self._adam.state.get(parameter, {}).items():
+            for key, value in self.adam.state.get(parameter, {}).items():
                 suffix = "" if isinstance(value, Tensor) else ".number"
                 state[f"{index}.{key}{suffix}"] = torch.as_tensor(value)
         return state
 
     def load(self, state: dict[str, Tensor]) -> None:
-        self._adam.state.clear()
+        self.adam.state.clear()
         for name, value in state.items():
             index, key, *number = name.split(".")
             parameter = self.parameters[int(index)]
             stored = value.item() if number else value.to(parameter.device, copy=True)
-            self._adam.state[parameter][key] = stored
+            self.adam.state[parameter][key] = stored

@@ -18,7 +18,7 @@ from fastppo import ranks
 from fastppo.config.training import UpdateConfig
 from fastppo.errors import InputError, warn_once
 from fastppo.train.batching.passes import MicroBatch, Plan
-from fastppo.train.update.optimizer import Groups, Optimizer, T, check_finite
+from fastppo.train.update.optimizer import Groups, Optimizer, T, check_finite, new_adam
 
 _MOMENTS = "exp_avg", "exp_avg_sq"
 _BUCKET = 50_000_000
@@ -33,6 +33,8 @@ def wants_shards(config: UpdateConfig) -> bool:
         raise InputError(f"the launcher asks for ZeRO stage {stage}; only stage 2 is supported")
     if config.optimizer != "adam":
         raise InputError(f"ZeRO-2 shards plain Adam, not {config.optimizer}; drop one of the two")
+    if config.weight_decay:
+        raise InputError("ZeRO-2's shards would decay biases and norms too; drop weight_decay")
     if ranks.count() == 1:
         warn_once("there is one rank, so ZeRO-2 has nothing to shard, and is off")
         return False
@@ -75,11 +77,12 @@ class ShardedOptimizer(Optimizer):
         # Adam must have a group, so an empty one stands where the sharded weights would.
         self._sharded = list(first)
         super().__init__(config, [([], self._rate), *rest])
+        self._loss_scale = 1  # `accumulate` applies none
         self._plain = self.parameters
         self.parameters = self._sharded + self.parameters
         ranks.copy_first(self._sharded)
         accelerator = _accelerator()
-        adam = torch.optim.Adam(self._sharded, self._rate, fused=True)
+        adam = new_adam(config, [{"params": self._sharded, "lr": self._rate}])
         accelerator.deepspeed_plugin.deepspeed_config["gradient_clipping"] = config.max_grad_norm
         self._engine, _ = accelerator.prepare(nn.ParameterList(self._sharded), adam)
         self._zero = self._engine.optimizer
@@ -119,12 +122,13 @@ class ShardedOptimizer(Optimizer):
         for parameter in self._plain:
             if parameter.grad is not None:
                 parameter.grad /= ranks.count()
-        norm = self._prepare(factors)
+        self._set_rates(factors)
+        norm = self.clip()
         if factors[0]:
             self._shard_adam.param_groups[0]["lr"] = self._rate * factors[0]
             self._engine.step()
             norm = check_finite(math.hypot(norm, self._engine.get_global_grad_norm()))
-        self._adam.step()
+        self.apply()
         self.zero_grad()
         return norm
 
