@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from fastppo.train import (
         ClassifierReward,
         Distillation,
+        DPOConfig,
+        DPOTrainer,
         Ensemble,
         EnsembleTrainer,
         Experience,
@@ -60,6 +62,8 @@ __all__ = [
     "Advantages",
     "BackendError",
     "ClassifierReward",
+    "DPOConfig",
+    "DPOTrainer",
     "Distillation",
     "Ensemble",
     "EnsembleTrainer",

@@ -30,6 +30,7 @@ COMMANDS = {
     "reward": Command(
         "train a reward adapter on pairs", "commands.supervised", "RewardRunSettings", "reward"
     ),
+    "dpo": Command("train a policy on pairs", "commands.supervised", "DPORunSettings", "dpo"),
     "train": Command(
         "train a policy with PPO, GRPO or RLOO", "commands.train", "TrainSettings", "train"
     ),

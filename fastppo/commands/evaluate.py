@@ -149,7 +149,7 @@ def _sampling(settings: EvalSettings) -> PPOConfig:
 def _trained_file(record: Row) -> Table | None:
     """The file that the policy was trained on, if it is still as it was."""
     stored = record.get("settings", {})
-    name = "prompts" if "prompts" in stored else "examples"
+    name = next((x for x in ("prompts", "pairs") if x in stored), "examples")
     try:
         table = read_prompts(stored[name], stored.get("prompt_column"), stored.get("encoding"))
     except (KeyError, InputError):
@@ -182,7 +182,7 @@ def _prompts(settings: EvalSettings, record: Row) -> Table:
     elif not settings.prompts:
         log.warning("these prompts chose the run's best/, so they flatter it a little")
     table = table.take(used[: settings.limit])
-    if record and whole is None:
+    if record and whole is None and record.get("answers", True):
         log.warning("the run's training file has gone or changed, so these prompts may be in it")
     elif (settings.prompts or not held_out) and (count := count_among(table.rows, trained)):
         log.warning(
@@ -239,10 +239,8 @@ def _evaluate(
     )
     table = announce(in_template(table, model.text, in_turns), reporter)
     prompts = table.rows
-    job = JobTraits.on(
-        model,
-        bool(specs.environment or (record.get("command") == "sft" and record.get("answers", True))),
-    )
+    taught = record.get("command") in ("sft", "dpo") and record.get("answers", True)
+    job = JobTraits.on(model, bool(specs.environment or taught))
     config = settled(config, job)
     names = [REFERENCE, *(name for name in ("policy", "ema") if name in model.adapters)]
     check_kernels(model.device, model.placement.backend)

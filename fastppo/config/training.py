@@ -319,3 +319,16 @@ class RewardConfig(SFTConfig):
     def epochs_for(self, count: int) -> int:
         needed = math.ceil(_FEWEST_REWARD_UPDATES / math.ceil(count / self.batch_size))
         return self.epochs or min(needed, _MOST_REWARD_EPOCHS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DPOConfig(SFTConfig):
+    learning_rate: float | None = setting(None, chosen=True, positive=True, resume="lower")
+    """Adam's step size. None is 1e-4 for LoRA, and 2e-6 for all weights."""
+    beta: float = setting(0.1, positive=True)
+    """A higher one holds the policy nearer to its reference."""
+    loss: Literal["sigmoid", "ipo"] = "sigmoid"
+    """sigmoid is DPO's. ipo draws the gap of the mean log-ratios to 1 / (2 beta), not beyond."""
+
+    def rate(self, lora: bool) -> float:
+        return self.learning_rate or (1e-4 if lora else 2e-6)

@@ -38,7 +38,7 @@ def describe(command: str, settings: Any, folder: Path, **facts: Any) -> Row:
 
 
 def read_config(folder: Path) -> Row:
-    fix = "Name a folder that `fastppo train`, `reward` or `sft` wrote with --out."
+    fix = "Name a folder that `fastppo train`, `reward`, `sft` or `dpo` wrote with --out."
     path = record_in(folder)
     if not folder.is_dir():
         cause = (

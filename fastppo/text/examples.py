@@ -17,7 +17,7 @@ Encoded = TypeVar("Encoded")
 
 
 class PreferencePair(NamedTuple):
-    """Each reply closes with the end token."""
+    """Each reply closes with the end token, unless it is `as_sampled`."""
 
     prompt: list[int]
     chosen: list[int]
@@ -39,6 +39,8 @@ class Encoder:
     text: Text
     max_length: int
     chat_template_kwargs: Variables | None = None
+    as_sampled: bool = False
+    """For a policy: a pair's replies end as it would end them, and not where they are cut."""
 
     @property
     def end(self) -> int:
@@ -67,16 +69,20 @@ class Encoder:
             )
         variables = variables_of(row, self.chat_template_kwargs)
         given = _prompt_for(row, sides)
-        whole = [self.text.encode(given, variables)]
-        # Both lose their own end token for the one that the reward adapter always reads.
-        whole += [self._reply(given, side, variables)[:-1] for side in sides]
-        prompt, chosen, rejected = cut = self.fit(*whole)
+        prompt = self.text.encode(given, variables)
+        replies = [self._reply(given, side, variables) for side in sides]
+        if self.as_sampled:
+            whole, ending = [prompt or [self.end], *replies], []
+        else:  # both lose their own end token for the one that the reward adapter always reads
+            whole, ending = [prompt, *(reply[:-1] for reply in replies)], [self.end]
+        fits = len(whole[0]) + max(map(len, replies)) <= self.max_length
+        prompt, chosen, rejected = cut = whole if fits else self.fit(*whole)
         if chosen == rejected:
             when = "cut" if cut != whole else "tokenised"
             counts[f"are identical once {when}, and are left out"] += 1
             return []
         counts["are cut"] += cut != whole
-        return [PreferencePair(prompt, [*chosen, self.end], [*rejected, self.end])]
+        return [PreferencePair(prompt, chosen + ending, rejected + ending)]
 
     def examples_of(self, row: Row, counts: Counter[str]) -> list[Example]:
         """One example, or several if the template rewrites the row's earlier turns."""

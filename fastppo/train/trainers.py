@@ -26,6 +26,7 @@ from fastppo.train.jobs.policy import PolicyTraining, PromptSplit, RewardTraits
 from fastppo.train.jobs.supervised import SupervisedTraining, hold_out_choices, prompts_of
 from fastppo.train.ppo import PPOAlgorithm
 from fastppo.train.supervised.algorithm import AdapterAlgorithm, Item
+from fastppo.train.supervised.dpo import DPOAlgorithm
 from fastppo.train.supervised.members import EnsembleAlgorithm
 from fastppo.train.supervised.reward_model import RewardAlgorithm
 from fastppo.train.supervised.sft import SFTAlgorithm
@@ -183,6 +184,7 @@ class _TrainsOnRows(AdapterAlgorithm[Item]):
         )
         facts: Row = {"rows_digest": paths.digest_of_rows(tables[0]), "answers": any(prompts)}
         facts |= {"judges": {"eval_rows": paths.digest_of_rows(tables[1:])}}
+        facts |= {"has_reference": self.reference is not None}
         return call.run(self.command, training, folder, facts, on_step)
 
 
@@ -192,6 +194,10 @@ class SFTTrainer(SFTAlgorithm, _TrainsOnRows[Example]):
 
 class RewardTrainer(RewardAlgorithm, _TrainsOnRows[PreferencePair]):
     __doc__ = RewardAlgorithm.__doc__
+
+
+class DPOTrainer(DPOAlgorithm, _TrainsOnRows[PreferencePair]):
+    __doc__ = DPOAlgorithm.__doc__
 
 
 class EnsembleTrainer(EnsembleAlgorithm, _TrainsOnRows[PreferencePair]):

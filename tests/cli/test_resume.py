@@ -115,8 +115,9 @@ for life in range(int(sys.argv.pop(1))):
         pytest.param(f"{SFT} --epochs 60", 20, marks=pytest.mark.slow),
         pytest.param(f"{SFT} --epochs 24 --no-lora", 8, marks=pytest.mark.slow),
         pytest.param(f"{REWARD} --epochs 6", 12, marks=pytest.mark.slow),
+        pytest.param("dpo --model model --pairs pairs.jsonl --epochs 6", 8, marks=pytest.mark.slow),
     ],
-    ids=["train", "train-long", "sft", "sft-full", "reward"],
+    ids=["train", "train-long", "sft", "sft-full", "reward", "dpo"],
 )
 def test_kills_at_any_moment(fastppo, line, kills):
     line += " --save-every 2"

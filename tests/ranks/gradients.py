@@ -100,6 +100,8 @@ trainer = watched(
     "reward", fastppo.RewardTrainer(model(), fastppo.RewardConfig(**SHARDS), "scorer")
 )
 note("reward", trainer.train(pairs)[0] | trainer.evaluate(pairs))
+trainer = watched("dpo", fastppo.DPOTrainer(model(), fastppo.DPOConfig(**SHARDS)))
+note("dpo", trainer.train(pairs)[0] | trainer.evaluate(pairs))
 examples = [{"prompt": "w1", "reply": " w2 w3"}]
 trainer = watched("sft", fastppo.SFTTrainer(model(), fastppo.SFTConfig(**SHARDS), "policy"))
 note("sft", trainer.train(examples)[0] | trainer.evaluate(examples))

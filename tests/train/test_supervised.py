@@ -8,7 +8,7 @@ import transformers
 import fastppo
 from fastppo import InputError, MultiAdapterModel, RewardConfig, SFTConfig
 from fastppo.text.examples import Encoder
-from fastppo.train.supervised.reward_model import wilson_interval
+from fastppo.train.supervised.pairs import wilson_interval
 
 
 def test_a_reward_adapter_learns_and_is_centred(llama):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from fastppo import hub, ranks
@@ -169,17 +170,23 @@ def of_sft(job: ModelSettings, config: SFTConfig, table: Table, reporter: Report
     preview.memory(config, max(len(example.ids) for example in examples))
 
 
-def of_reward(
-    job: ModelSettings, config: SFTConfig, table: Table, reporter: Reporter, members: int = 1
+def of_pairs(
+    job: ModelSettings,
+    config: SFTConfig,
+    table: Table,
+    reporter: Reporter,
+    frozen: int,
+    as_sampled: bool = False,
 ) -> None:
+    """`frozen` counts the other adapters in memory."""
     preview = _Preview(job, reporter)
-    pairs = preview.encoder(config).pairs(table.rows, table.place)
+    pairs = replace(preview.encoder(config), as_sampled=as_sampled).pairs(table.rows, table.place)
     preview.rows(["prompt", "chosen", "rejected"], pairs)
     prompt = pairs[0].prompt
+    role = "trained" if as_sampled else "the reply, scored at its end"
     for side, reply in (("chosen", pairs[0].chosen), ("rejected", pairs[0].rejected)):
         example = Example(prompt + reply, [False] * len(prompt) + [True] * len(reply))
-        preview.show(f"{_FIRST_ROW}, {side}", example, "the reply, scored at its end")
+        preview.show(f"{_FIRST_ROW}, {side}", example, role)
     preview.end_tokens()
     longest = max(len(pair.prompt) + sum(map(len, pair)) for pair in pairs)
-    # With its gradient and moments, a further member weighs as much as four frozen adapters.
-    preview.memory(config, longest, frozen=4 * (members - 1))
+    preview.memory(config, longest, frozen)

@@ -7,7 +7,7 @@ from typing import Any
 
 from fastppo import run_files
 from fastppo.config.fields import Row
-from fastppo.config.model import Machine
+from fastppo.config.model import Machine, ModelSettings
 from fastppo.errors import InputError, log
 from fastppo.model import MultiAdapterModel
 from fastppo.model.io import peft_format
@@ -15,6 +15,7 @@ from fastppo.model.io.saved import adapter_in, is_ensemble
 from fastppo.model.multi_adapter import REFERENCE
 from fastppo.model.placement import Base
 from fastppo.runs import paths
+from fastppo.runs.folder import RunFolder
 from fastppo.runs.record import read_config
 from fastppo.text import load_tokenizer
 from fastppo.train import PPOConfig
@@ -35,6 +36,14 @@ def revision_for(model: str, adapters: Iterable[Path]) -> str | None:
         for folder in adapters
     ]
     return next((revision for name, revision in named if name == model and revision), None)
+
+
+def reference_of(settings: ModelSettings, sft: Path | None, folder: RunFolder) -> Path | None:
+    """A resumed run has its own copy, whatever has become of the folder that it began from."""
+    own = folder.path / REFERENCE
+    if settings.resume and folder.checkpoint.exists() and own.is_dir():
+        return own
+    return sft and adapter_in(sft)
 
 
 def as_trained(adapters: Iterable[Path], lora: bool) -> Row:
@@ -72,13 +81,20 @@ class StoredPolicy:
         return home if in_a_run else None
 
     @property
+    def home(self) -> Path | None:
+        """The folder of the run that trained it, of whichever command."""
+        inner = self.folder.resolve()
+        homes = inner, inner.parent, *([inner.parent.parent] if is_ensemble(inner.parent) else [])
+        return next((x for x in homes if (x / run_files.ADAPTER_RUN).is_file()), None) or self.run
+
+    @property
     def reference(self) -> Path | None:
         """None is the bare base."""
-        if self.run is None:
+        if (home := self.home) is None:
             return None
-        if (path := self.run / REFERENCE).is_dir():
+        if (path := home / REFERENCE).is_dir():
             return path
-        if read_config(self.run).get("has_reference", self.run_settings().get("sft")):
+        if read_config(home).get("has_reference", self.run_settings().get("sft")):
             raise InputError(
                 f"{path} is missing, and the policy was trained against it; restore it from a "
                 "copy, or write it again with --resume on that run"
@@ -87,10 +103,7 @@ class StoredPolicy:
 
     def record(self) -> Row:
         """Of the run that trained it, with paths that hold here. Nothing if there is none."""
-        inner = self.folder.resolve()
-        homes = inner, inner.parent, *([inner.parent.parent] if is_ensemble(inner.parent) else [])
-        home = next((x for x in homes if (x / run_files.ADAPTER_RUN).is_file()), None) or self.run
-        if home is None:
+        if (home := self.home) is None:
             return {}
         record = read_config(home)
         return record | {"settings": paths.located(record, home)}

@@ -4,12 +4,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from fastppo import run_files
-from fastppo.commands.inputs.stored_policy import StoredPolicy, policy_settings
+from fastppo.commands.inputs.stored_policy import StoredPolicy, policy_settings, reference_of
 from fastppo.commands.train.settings import TrainSettings
 from fastppo.config.model import Lora
 from fastppo.errors import InputError, log
 from fastppo.model import MultiAdapterModel
-from fastppo.model.io.saved import adapter_in
 from fastppo.model.multi_adapter import REFERENCE
 from fastppo.runs.folder import RunFolder
 from fastppo.runs.record import as_json
@@ -27,8 +26,7 @@ class Start:
     def of(cls, settings: TrainSettings, folder: RunFolder) -> "Start":
         """A resumed run has its own copies, whatever has become of the folders it began from."""
         resuming = settings.resume and folder.checkpoint.exists()
-        own = folder.path / REFERENCE
-        reference = own if resuming and own.is_dir() else settings.sft and adapter_in(settings.sft)
+        reference = reference_of(settings, settings.sft, folder)
         policy = None
         if settings.start_from and resuming and not settings.start_from.exists():
             policy = folder.path / run_files.POLICY

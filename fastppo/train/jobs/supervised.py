@@ -1,4 +1,4 @@
-"""An SFT or reward trainer with its rows: what is held out, and the best adapter so far."""
+"""An SFT, reward or DPO trainer with its rows: what is held out, and the best adapter so far."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -9,7 +9,7 @@ from fastppo.config.options import EVAL_SHARE, RunOptions
 from fastppo.errors import InputError, log
 from fastppo.files import Files
 from fastppo.model.io.saved import ensemble_files, with_notes
-from fastppo.run_files import BEST
+from fastppo.run_files import BEST, REFERENCE
 from fastppo.runs.checkpoint import State
 from fastppo.runs.folder import RunFolder
 from fastppo.runs.reporter import Reporter
@@ -20,8 +20,7 @@ from fastppo.train.monitor.probes import show_probes
 from fastppo.train.state import restore_weights, weights_of
 from fastppo.train.supervised.algorithm import AdapterAlgorithm
 
-_PASSES_TO_TRAIN = 3
-"""Training on a row costs about this many times as much as scoring it."""
+_PASSES_FOR_BACKWARD = 2
 
 
 def prompts_of(rows: Iterable[Mapping[str, Any]]) -> list[str]:
@@ -67,7 +66,8 @@ class SupervisedTraining(Training):
         self.label = trainer.command
         self.total = trainer.total_steps(len(items))
         self.several_updates = len(trainer.adapters) > 1
-        rows_between = len(held_out) / _PASSES_TO_TRAIN / EVAL_SHARE
+        cost = (trainer.passes_to_measure + _PASSES_FOR_BACKWARD) / trainer.passes_to_measure
+        rows_between = len(held_out) / cost / EVAL_SHARE
         self._eval_every = int(rows_between / trainer.config.batch_size) + 1
         self._adapters = {
             f"{BEST}/{x}": trainer.model.adapter(name) for x, name in enumerate(trainer.adapters)
@@ -104,6 +104,8 @@ class SupervisedTraining(Training):
         return Step(self.trainer.step(self.items))
 
     def begin(self, folder: RunFolder) -> None:
+        if self.trainer.reference:  # so that the run needs no other folder
+            folder.write(self.trainer.model.adapter_files(self.trainer.reference), REFERENCE)
         if self.trainer.steps == 0:
             self.best.at_start = self._score()
 
@@ -200,6 +202,6 @@ def _show_accuracy(found: Mapping[str, float], reporter: Reporter) -> None:
     baseline = max(found["eval/longer_baseline"], found["eval/shorter_baseline"])
     if found["eval/accuracy_low"] <= baseline:
         log.warning(
-            "the reward is not clearly better than choosing by length; "
-            "train on more pairs, or for more epochs, before using it in PPO"
+            "the adapter's ranking is not clearly better than choosing by length; "
+            "train on more pairs, or for more epochs, before using it"
         )

@@ -1,4 +1,4 @@
-"""What reward and SFT training share: shuffled batches, micro-batches, a schedule."""
+"""What SFT, reward training and DPO share: shuffled batches, micro-batches, a schedule."""
 
 import time
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ from fastppo.config.training import SFTConfig
 from fastppo.errors import InputError, log
 from fastppo.memory import peak_memory
 from fastppo.model import MultiAdapterModel
-from fastppo.model.adapters.adapter import HeadKind
+from fastppo.model.adapters.adapter import Adapter, HeadKind
 from fastppo.model.prefix import Prefix
 from fastppo.text.examples import Encoder, Place, Row
 from fastppo.train import state as states
@@ -37,6 +37,10 @@ class AdapterAlgorithm(Generic[Item]):
     adapters: Sequence[str]
     steps: int
     """The updates of the last call of `train`, or those that a loaded state had."""
+    reference: Adapter | None = None
+    """A frozen adapter that the loss compares with."""
+    passes_to_measure = 1
+    """Forward passes for a held-out item. Training on one takes about two more."""
 
     def encode(self, rows: Iterable[Row], place: Place | None = None) -> list[Item]:
         raise NotImplementedError

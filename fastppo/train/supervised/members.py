@@ -14,7 +14,8 @@ from fastppo.train.monitor.probes import Probe
 from fastppo.train.rewards import Ensemble
 from fastppo.train.state import State
 from fastppo.train.supervised.algorithm import AdapterAlgorithm
-from fastppo.train.supervised.reward_model import RewardAlgorithm, measure_scores, probe_on_pairs
+from fastppo.train.supervised.pairs import measure_scores
+from fastppo.train.supervised.reward_model import RewardAlgorithm, probe_on_pairs
 
 
 def member_seed(seed: int, index: int) -> int:

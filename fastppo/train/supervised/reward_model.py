@@ -1,10 +1,7 @@
 """Trains a reward adapter on preference pairs, on the same base that PPO will use."""
 
-import math
-from collections.abc import Iterable, Sequence
-from statistics import fmean
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,7 +13,7 @@ from fastppo.model import MultiAdapterModel
 from fastppo.model.adapters.adapter import Calibration
 from fastppo.model.multi_adapter import REFERENCE
 from fastppo.model.prefix import Prefix
-from fastppo.text.examples import Encoder, Place, PreferencePair, Row
+from fastppo.text.examples import Encoder, PreferencePair
 from fastppo.train.batching.passes import Load
 from fastppo.train.batching.prompts import JUNK, seed_for
 from fastppo.train.batching.sequences import Sequences
@@ -25,23 +22,10 @@ from fastppo.train.monitor.probes import Probe
 from fastppo.train.rewards import Rewards, Source
 from fastppo.train.samplers import LocalSampler
 from fastppo.train.scorer import Scorer
-from fastppo.train.supervised.algorithm import SupervisedAlgorithm
 from fastppo.train.supervised.junk import junk_pairs, parting
+from fastppo.train.supervised.pairs import PairAlgorithm, measure_scores, wins
 
 _CENTRING_PAIRS, _LENT = 128, 4
-
-
-def wilson_interval(share: float, count: int) -> tuple[float, float]:
-    """The 95% interval for a proportion."""
-    z2 = 1.96**2 / count
-    middle = share + z2 / 2
-    half = math.sqrt(z2 * share * (1 - share) + z2**2 / 4)
-    return (middle - half) / (1 + z2), (middle + half) / (1 + z2)
-
-
-def _wins(margins: Tensor) -> Tensor:
-    """1 for a positive margin; a tie counts half."""
-    return (margins.sign() + 1) / 2
 
 
 def _margins(chosen: Tensor, rejected: Tensor) -> Tensor:
@@ -51,7 +35,7 @@ def _margins(chosen: Tensor, rejected: Tensor) -> Tensor:
     return first - second
 
 
-class RewardAlgorithm(SupervisedAlgorithm[PreferencePair]):
+class RewardAlgorithm(PairAlgorithm):
     """Rows hold "chosen" and "rejected" replies, and perhaps a "prompt" or a conversation."""
 
     command = "reward"
@@ -62,9 +46,6 @@ class RewardAlgorithm(SupervisedAlgorithm[PreferencePair]):
         self, model: MultiAdapterModel, config: RewardConfig | None = None, adapter: str = "reward"
     ) -> None:
         super().__init__(model, config or RewardConfig(), adapter, "score")
-
-    def encode(self, rows: Iterable[Row], place: Place | None = None) -> list[PreferencePair]:
-        return self.encoder.pairs(rows, place)
 
     def finish(self, items: Sequence[PreferencePair]) -> None:
         """Centres and calibrates the scores, and freezes the adapter, ready for PPO."""
@@ -84,17 +65,6 @@ class RewardAlgorithm(SupervisedAlgorithm[PreferencePair]):
         """A junk pair has one side of the real one."""
         real = self.load(bundle[0])
         return real._replace(size=real.size + sum(len(junk.rejected) for junk in bundle[1:]))
-
-    def size(self, item: PreferencePair) -> int:
-        return 2 * len(item.prompt) + len(item.chosen) + len(item.rejected)
-
-    def load(self, item: PreferencePair) -> Load:
-        """The sides share the prompt. Outputs may start at its last token."""
-        size = len(item.prompt) + len(item.chosen) + len(item.rejected)
-        return Load(np.array(item.prompt[:-1], np.int64), size)
-
-    def weight(self, item: PreferencePair) -> int:
-        return 1
 
     def _read(self, pairs: Sequence[PreferencePair], prefix: Prefix | None) -> list[Tensor]:
         """Each reply's scores, at its tokens and at the one before them, if there is any."""
@@ -123,7 +93,7 @@ class RewardAlgorithm(SupervisedAlgorithm[PreferencePair]):
             before.append(F.logsigmoid(margins).mean())
         ends = torch.stack(at_end)
         loss = -(F.logsigmoid(ends) + torch.stack(before)).sum() / 2
-        return {"loss": loss, "accuracy": _wins(ends).sum()}
+        return {"loss": loss, "accuracy": wins(ends).sum()}
 
     @torch.no_grad()
     def scores(self, pairs: Sequence[PreferencePair]) -> Tensor:
@@ -140,25 +110,6 @@ class RewardAlgorithm(SupervisedAlgorithm[PreferencePair]):
 
     def probe(self, pairs: Sequence[PreferencePair]) -> list[Probe]:
         return probe_on_pairs(self.model, self.adapter, self.encoder, pairs, self.config.seed)
-
-
-def measure_scores(pairs: Sequence[PreferencePair], scores: Tensor) -> dict[str, float]:
-    """Accuracy with its 95% interval, beside what length alone would reach."""
-    lengths = torch.tensor([[len(pair.chosen), len(pair.rejected)] for pair in pairs]).float()
-    accuracy, longer = (_wins(x[:, 0] - x[:, 1]).mean().item() for x in (scores, lengths))
-    low, high = wilson_interval(accuracy, len(pairs))
-    correlation = torch.corrcoef(torch.stack([scores.flatten(), lengths.flatten()]))[0, 1]
-    return {
-        "eval/pairs": len(pairs),
-        "eval/loss": -F.logsigmoid(scores[:, 0] - scores[:, 1]).mean().item(),
-        "eval/accuracy": accuracy,
-        "eval/accuracy_low": low,
-        "eval/accuracy_high": high,
-        "eval/longer_baseline": longer,
-        "eval/shorter_baseline": 1 - longer,
-        "eval/length_correlation": correlation.nan_to_num().item(),
-        "eval/score_mean": fmean(scores.flatten().tolist()),
-    }
 
 
 def probe_on_pairs(
