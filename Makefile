@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
+BUILD = $(BIN)/python setup.py --quiet build_ext --inplace
 NATIVE = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 # ninja cannot use the job server of `make -j`, and says so at every call.
@@ -41,7 +42,8 @@ test-oldest: build
 test-arm: $(VENV)/.installed
 	$(BIN)/python tests/arm/run.py
 
-demo: build
+demo: $(VENV)/.installed
+	$(BUILD)
 	$(BIN)/fastppo demo
 
 bench: build
@@ -60,6 +62,10 @@ bench-checkable: build
 
 bench-sweep: build
 	$(BIN)/python benchmarks/sweep.py $(BENCH)
+
+# make bench-dpo BENCH="--pairs FILE"
+bench-dpo: build
+	$(BIN)/python -m benchmarks.dpo $(BENCH)
 
 bench-groups: build
 	$(BIN)/python benchmarks/group_step.py
@@ -102,8 +108,20 @@ format: $(VENV)/.installed
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(NATIVE)
 
+# The tests take every build that this CPU can run or emulate, and the CUDA kernels without a card.
 build: $(VENV)/.installed
-	$(BIN)/python setup.py --quiet build_ext --inplace
+	FASTPPO_BUILD=all $(BUILD)
+
+# auditwheel gives it the oldest manylinux tag that this machine's compiler and glibc allow.
+.PHONY: wheel test-wheel bench-dpo
+wheel: $(VENV)/.installed
+	$(BIN)/pip install --quiet auditwheel patchelf
+	rm -rf build/lib.* build/wheel dist
+	FASTPPO_BUILD=release $(BIN)/python -m build --wheel --no-isolation --outdir build/wheel
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+
+test-wheel: wheel
+	$(PYTHON) tests/installed_wheel.py dist/*.whl $(TORCH)
 
 # Without build isolation, the install and `make build` share one set of object files.
 $(VENV)/.installed: pyproject.toml

@@ -1,13 +1,20 @@
-"""Builds the C++ kernels with ninja, once for each instruction set, and the CUDA kernels."""
+"""Builds the C++ kernels with ninja, once for each instruction set, and the CUDA kernels.
 
+FASTPPO_BUILD is `native` for what this machine can use, `all` for what its compilers can build, or
+`release` for the same, with an error if anything is left out. MAX_JOBS bounds the compilers.
+"""
+
+import contextlib
 import os
 import platform
+import re
 import runpy
 import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,6 +57,14 @@ extern "C" __attribute__((visibility("default"))) void* PyInit__cpu_{isa}() {{
 }}
 """
 
+SCOPES = "native", "all", "release"
+SCOPE = os.environ.get("FASTPPO_BUILD") or SCOPES[0]
+PROBE = """
+#include <cstdio>
+#include "isas.h"
+int main() { for (const auto& isa : fastppo::supported_isas()) std::puts(isa.c_str()); }
+"""
+
 # With contraction off, the same source expression rounds the same way wherever it is inlined.
 FLAGS = ["-std=c++17", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
 FLAGS += [
@@ -83,26 +98,88 @@ def missing_tool() -> str | None:
     return None
 
 
+def words_from(*command: str, given: str = "") -> list[str]:
+    """What a program prints, or nothing if it fails."""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        return subprocess.check_output(
+            command, input=given, text=True, stderr=subprocess.DEVNULL, timeout=120
+        ).split()
+    return []
+
+
+def for_this_cpu(isas: list[str]) -> list[str]:
+    """The widest, and the baseline that chooses it at run time. All, if the CPU cannot be asked."""
+    with tempfile.TemporaryDirectory() as folder:
+        probe = f"{folder}/probe"
+        flags = ["-std=c++17", f"-I{SOURCES}", "-x", "c++", "-", "-o", probe]
+        words_from(*find_compiler(), *flags, given=PROBE)
+        runnable = [isa for isa in words_from(probe) if isa in isas]
+    return list(dict.fromkeys(["baseline", runnable[-1]])) if runnable else isas
+
+
+def warn(problem: str, consequence: str = "") -> None:
+    if SCOPE == "release":
+        sys.exit(f"error: {problem}, but a release needs every build")
+    print(f"warning: {problem}{consequence}", file=sys.stderr)
+
+
 class NinjaBuild(build_ext):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.in_the_tree = bool(self.inplace)  # setuptools clears that while it builds
+        self.hidden = self.editable_mode or not self.inplace
+        """Whether a front end such as pip may be swallowing the output."""
+
+    def run_ninja(self, folder: Path) -> int:
+        """pip shows nothing of a build until it fails, so the count also goes to the terminal."""
+        jobs = [f"-j{count}"] if (count := os.environ.get("MAX_JOBS")) else []
+        command = [shutil.which("ninja", path=ninja.BIN_DIR) or "ninja", *jobs]
+        if sys.stdout.isatty() or not self.hidden:
+            return subprocess.run(command, cwd=folder).returncode
+        kind = folder.name.partition("-")[0].upper()
+        environment = os.environ | {"NINJA_STATUS": "[%f/%t] "}
+        with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE) as run:
+            for line in run.stdout:
+                print(text := line.decode(errors="replace"), end="", flush=True)
+                if count := re.match(r"\[(\d+)/(\d+)\]", text):
+                    end = "\n" if count[1] == count[2] else ""
+                    with contextlib.suppress(OSError), open("/dev/tty", "w") as terminal:
+                        terminal.write(f"\r\x1b[KCompiling the {kind} kernels {count[0]} {end}")
+        return run.returncode
+
+    def build_cuda(self, folder: Path) -> Path | None:
+        toolchain = runpy.run_path("csrc/cuda/toolchain.py")
+        if SCOPE == "native" and not os.environ.get("FASTPPO_CUDA_ARCHS"):
+            found = words_from("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+            archs = [x.replace(".", "") for x in found]
+            if not (
+                cards := [x for x in archs if x.isdecimal() and int(x) >= toolchain["ARCHS"][0]]
+            ):
+                print("note: no GPU here can use the CUDA kernels; FASTPPO_BUILD=all builds them")
+                return None
+            os.environ["FASTPPO_CUDA_ARCHS"] = " ".join(cards)
+        built = toolchain["build"](folder, self.run_ninja)
+        if not built and SCOPE == "release" and os.environ.get("FASTPPO_CUDA_ARCHS") != "none":
+            sys.exit("error: a release needs the CUDA kernels, unless FASTPPO_CUDA_ARCHS is none")
+        return built
+
     def build_extensions(self) -> None:
         # One fixed folder, so that an editable install and a later rebuild share their objects.
         folder = Path("build", f"cpu-{sys.implementation.cache_tag}").resolve()
         folder.mkdir(parents=True, exist_ok=True)
         with open(folder / "build.ninja", "w", encoding="utf-8") as file:
             self.write_rules(file)
-        subprocess.run(
-            [shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"], cwd=folder, check=True
-        )
+        if self.run_ninja(folder):
+            sys.exit("error: the CPU kernels did not compile, as shown above")
         built = {extension.name: folder / f"{extension.name}.so" for extension in self.extensions}
-        build_cuda = runpy.run_path("csrc/cuda/toolchain.py")["build"]
-        built[CUDA.name] = build_cuda(folder.with_name(f"cuda-{sys.implementation.cache_tag}"))
-        for extension in self.extensions:
-            target = Path(self.get_ext_fullpath(extension.name))
+        built[CUDA.name] = self.build_cuda(folder.with_name(f"cuda-{sys.implementation.cache_tag}"))
+        for name in [*(f"fastppo._cpu_{isa}" for isa in BUILDS), CUDA.name]:
+            target = Path(self.get_ext_fullpath(name))
             target.parent.mkdir(parents=True, exist_ok=True)
             target.unlink(missing_ok=True)  # a running process may have the old file mapped
-            if built[extension.name]:
-                shutil.copy(built[extension.name], target)
-            else:  # one from an earlier build in place may no longer fit the Python code
+            if built.get(name):
+                shutil.copy(built[name], target)
+            elif self.in_the_tree:  # one from an earlier build may no longer fit the Python code
                 Path("fastppo", target.name).unlink(missing_ok=True)
 
     def write_rules(self, file) -> None:
@@ -119,6 +196,7 @@ class NinjaBuild(build_ext):
         writer.rule("link", f"{compiler} -shared {link} $in -o $out", "LINK $out")
         entry = f"printf %s $text | {compiler} -x c++ -c - -o $out"
         writer.rule("entry", entry, "CXX $out")
+        ruled = set()
         for extension in self.extensions:
             if extension.name == CUDA.name:
                 continue
@@ -128,9 +206,10 @@ class NinjaBuild(build_ext):
                 integer = source.name in INTEGER_SOURCES
                 owner = isa if integer else build.base or isa
                 objects.append(f"{owner}/{source.stem}.o")
-                if owner == isa:
-                    define = "FASTPPO_INTEGER_SOURCE" if integer else f"FASTPPO_MODULE=_cpu_{isa}"
-                    flags = {"flags": shell([*build.flags, f"-D{define}"])}
+                if objects[-1] not in ruled:
+                    ruled.add(objects[-1])
+                    define = "FASTPPO_INTEGER_SOURCE" if integer else f"FASTPPO_MODULE=_cpu_{owner}"
+                    flags = {"flags": shell([*BUILDS[owner].flags, f"-D{define}"])}
                     writer.build(objects[-1], "compile", str(source.resolve()), variables=flags)
             if build.base:
                 text = ENTRY.format(isa=isa, base=build.base).replace("\n", " ")
@@ -141,17 +220,20 @@ class NinjaBuild(build_ext):
 
 
 def extensions() -> list[Extension]:
+    if SCOPE not in SCOPES:
+        sys.exit(f"error: FASTPPO_BUILD is {SCOPE!r}; set it to one of {', '.join(SCOPES)}")
     if reason := missing_tool():
-        print(f"warning: {reason}, so fastppo will use its slower reference path", file=sys.stderr)
+        warn(reason, ", so fastppo will use its slower reference path")
         return []
     sources = sorted(str(path) for path in SOURCES.glob("*.cpp"))
-    modules = []
+    isas = []
     for isa, build in BUILDS.items():
         if build.base and not compiler_knows(build.flags):
-            print(f"warning: this compiler is too old for the {isa} kernels", file=sys.stderr)
+            warn(f"this compiler is too old for the {isa} kernels")
         else:
-            modules.append(Extension(f"fastppo._cpu_{isa}", sources))
-    return [*modules, CUDA]
+            isas.append(isa)
+    isas = for_this_cpu(isas) if SCOPE == "native" else isas
+    return [*(Extension(f"fastppo._cpu_{isa}", sources) for isa in isas), CUDA]
 
 
 if __name__ == "__main__":

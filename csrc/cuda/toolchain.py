@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 
 import ninja
@@ -90,15 +91,19 @@ def _write_rules(path: Path, nvcc: str, archs: list[int]) -> None:
         writer.build("_cuda.so", "link", [f"{source.stem}.o" for source in sources])
 
 
-def build(folder: Path) -> Path | None:
+def _run_ninja(folder: Path) -> int:
+    program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
+    return subprocess.run([program], cwd=folder).returncode
+
+
+def build(folder: Path, run_ninja: Callable[[Path], int] = _run_ninja) -> Path | None:
     """The built module; or None, after saying why not."""
     try:
         wanted, nvcc = wanted_archs(), find_nvcc()
         archs = known_archs(nvcc, wanted)
         folder.mkdir(parents=True, exist_ok=True)
         _write_rules(folder / "build.ninja", nvcc, archs)
-        run = subprocess.run([shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"], cwd=folder)
-        if run.returncode != 0:
+        if run_ninja(folder) != 0:
             raise Unavailable(
                 f"{nvcc} failed, as shown above (if it refused the host compiler, "
                 "set NVCC_APPEND_FLAGS='-ccbin g++-N' to name an older one)"

@@ -16,6 +16,7 @@ from fastppo.errors import BackendError, first_line, warn_once
 
 ISAS = ("baseline", "dotprod", "avx2", "avxvnni", "avx512bw", "avx512")
 """Narrowest first. `dotprod` is Arm's, and those after it are x86's."""
+_REBUILD = "reinstall fastppo with FASTPPO_BUILD=all and --no-cache-dir, on a recent compiler"
 
 
 @functools.cache
@@ -66,7 +67,7 @@ class CpuBackend:
         self.isa = [isa for isa in allowed if isa in self.supported][-1]
         self.kernels = _load(self.isa)
         if self.isa != allowed[-1]:
-            why = f"since {allowed[-1]} was not built: reinstall fastppo with a newer compiler"
+            why = f"since {allowed[-1]} was not built: {_REBUILD}"
             warn_once(f"using the slower CPU kernels for {self.isa}, {why}")
         elif self.isa != runnable[-1]:
             why = "capped by FASTPPO_CPU_ISA"

@@ -1,4 +1,4 @@
-"""The install outlives any nvcc. A shell script plays that part."""
+"""What an install builds, and that it outlives any nvcc. A shell script plays that part."""
 
 import os
 import shutil
@@ -7,6 +7,8 @@ import sys
 
 import pytest
 from cuda.emulation import ROOT
+
+from fastppo.backends import CPU
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux builds the kernels")
 
@@ -24,12 +26,17 @@ def build(tmp_path):
         (tmp_path / folder).mkdir()
     (tmp_path / "csrc" / "cpu" / "empty.cpp").touch()
 
-    def run(script, archs=""):
+    def run(script, archs="", scope="all", cards=None):
         nvcc = tmp_path / "nvcc"
         if script:
             nvcc.write_text(f"#!/bin/sh\n{script}\n")
             nvcc.chmod(0o755)
+        (tmp_path / "nvidia-smi").write_text(
+            f"#!/bin/sh\n{f'echo {cards}' if cards else 'exit 9'}\n"
+        )
+        (tmp_path / "nvidia-smi").chmod(0o755)
         environment = os.environ | {"CUDACXX": str(nvcc), "FASTPPO_CUDA_ARCHS": archs}
+        environment |= {"FASTPPO_BUILD": scope, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
         command = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
         done = subprocess.run(
             command, cwd=tmp_path, env=environment, capture_output=True, text=True
@@ -79,3 +86,21 @@ def test_a_bad_target_is_an_error(build):
     done, _ = build(WORKS, "70")
     assert done.returncode != 0
     assert "FASTPPO_CUDA_ARCHS is '70'" in done.stderr
+
+
+def test_by_default_only_what_this_machine_can_use_is_built(build, tmp_path):
+    shutil.copy(ROOT / "csrc" / "cpu" / "isas.h", tmp_path / "csrc" / "cpu")
+    native = {"_cpu_baseline", f"_cpu_{CPU.supported[-1]}"}
+    assert build(WORKS, scope="", cards="6.1 8.9")[1] == native | {"_cuda"}
+    assert "code=[sm_89,compute_80]" in (tmp_path / "nvcc.log").read_text()
+    assert build(WORKS)[1] >= {"_cuda", *(f"_cpu_{isa}" for isa in CPU.supported)}
+    assert build(WORKS, scope="")[1] == native
+
+
+@pytest.mark.parametrize(
+    ("scope", "why"), [("release", "needs the CUDA kernels"), ("some", "FASTPPO_BUILD is 'some'")]
+)
+def test_a_release_leaves_nothing_out_and_a_bad_scope_is_an_error(build, scope, why):
+    done, _ = build(REFUSES, scope=scope)
+    assert done.returncode != 0
+    assert why in done.stderr
