@@ -101,8 +101,8 @@ class CudaKernels:
         scratch = x.new_empty(floats, dtype=torch.float32)
         self._launch("linear", x, scratch, x, weight, bias, residual, loras, y)
 
-    def lora_gradient(self, *args: object) -> None:
-        self.partner.kernels.lora_gradient(*args)
+    def lora_gradients(self, products: Sequence[tuple[Tensor, ...]], add: bool) -> None:
+        self.partner.kernels.lora_gradients(products, add)
 
 
 class CudaBackend:

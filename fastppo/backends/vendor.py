@@ -72,9 +72,10 @@ def linear(
         y.copy_(cast_gradient(total, y.dtype) if transposed else total)
 
 
-def lora_gradient(low: Tensor, x: Tensor, grad: Tensor) -> None:
-    x = _for_factors(x)
-    grad.copy_(_product(low.to(x.dtype).T, x))
+def lora_gradients(products: Sequence[tuple[Tensor, Tensor, Tensor]], add: bool) -> None:
+    for low, x, grad in products:
+        x = _for_factors(x)
+        (grad.add_ if add else grad.copy_)(_product(low.to(x.dtype).T, x))
 
 
 class VendorBackend:
@@ -83,8 +84,9 @@ class VendorBackend:
     reason = "torch's own products and attention, on dequantised weights"
     kernels = SimpleNamespace(
         linear=linear,
-        lora_gradient=lora_gradient,
+        lora_gradients=lora_gradients,
         rotate=vendor_attention.rotate,
+        rotate_backward=vendor_attention.rotate_backward,
         attention=vendor_attention.attention,
         attention_backward=vendor_attention.attention_backward,
         paged_attention=vendor_attention.paged_attention,

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from fastppo.backends.phase import is_decoding
 from fastppo.reference import attention as reference
-from fastppo.reference.attention import AttentionShape, Forest
+from fastppo.reference.attention import AttentionShape, Forest, HeadNorms
+from fastppo.reference.norm import norm
 from fastppo.reference.paged_attention import PAGE
 from fastppo.reference.precision import cast_gradient
 
@@ -16,22 +17,50 @@ GATHERED = 1 << 26
 """The most elements of keys that a decode step copies out of their pages at once."""
 
 
+def _parts(q: Tensor, kv: Tensor, shape: AttentionShape) -> list[Tensor]:
+    """Shaped as by `split_heads`."""
+    return [q.unflatten(1, (shape.kv_heads, shape.group)), *kv[:, :, None].chunk(2, 1)]
+
+
 def rotate(
     qkv: Tensor,
     cos: Tensor | None,
     sin: Tensor | None,
     shape: AttentionShape,
-    heads: Tensor,
-    backward: bool = False,
+    norms: HeadNorms | None,
+    q: Tensor,
+    kv: Tensor,
 ) -> None:
-    """Writes `heads` [tokens, all q | all k | all v, head_dim], or with `backward`, `qkv`."""
-    columns = reference.split_heads(qkv, shape)
-    runs = heads.split([shape.kv_heads * x.shape[2] for x in columns], 1)
-    for index, (stored, run) in enumerate(zip(columns, runs, strict=True)):
-        source, target = (run.view(stored.shape), stored) if backward else (stored, run)
+    """Writes q [tokens, heads, head_dim] and kv [tokens, all k | all v, head_dim]."""
+    pairs = zip(reference.split_heads(qkv, shape), _parts(q, kv, shape), strict=True)
+    for index, (x, target) in enumerate(pairs):
+        if norms and index < 2:
+            x = norm(x.float(), norms.key if index else norms.query, None, norms.eps, False)
         if cos is not None and sin is not None and index < 2:
-            source = reference.rotate(source.float(), cos, -sin if backward else sin, shape)
-        target.copy_(cast_gradient(source, target.dtype).reshape(target.shape))
+            x = reference.rotate(x.float(), cos, sin, shape)
+        target.copy_(cast_gradient(x, target.dtype))
+
+
+def rotate_backward(
+    qkv: Tensor | None,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    shape: AttentionShape,
+    norms: HeadNorms | None,
+    grad_q: Tensor,
+    grad_kv: Tensor,
+    grad_qkv: Tensor,
+) -> None:
+    targets = reference.split_heads(grad_qkv, shape)
+    for index, grad in enumerate(_parts(grad_q, grad_kv, shape)):
+        if cos is not None and sin is not None and index < 2:
+            grad = reference.rotate(grad.float(), cos, -sin, shape)
+        if norms and qkv is not None and index < 2:
+            x = reference.split_heads(qkv.detach(), shape)[index].float().requires_grad_()
+            with torch.enable_grad():
+                y = norm(x, norms.key if index else norms.query, None, norms.eps, False)
+            (grad,) = torch.autograd.grad(y, x, grad.float())
+        targets[index].copy_(cast_gradient(grad, grad_qkv.dtype))
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, seen: Tensor, shape: AttentionShape) -> Tensor:
@@ -114,6 +143,25 @@ def _over_pages(
     return _attend(q, k, v, seen, shape)
 
 
+def rotate_into_cache(
+    qkv: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    shape: AttentionShape,
+    norms: HeadNorms | None,
+    cache: tuple[Tensor, ...],
+) -> Tensor:
+    """Returns q."""
+    keys, values, tables, slots, positions = cache
+    sizes = shape.kv_heads * shape.group, 2 * shape.kv_heads
+    q, kv = (qkv.new_empty((len(qkv), heads, shape.head_dim)) for heads in sizes)
+    rotate(qkv, cos, sin, shape, norms, q, kv)
+    page = tables[slots, positions // PAGE]
+    for pages, new in zip((keys, values), kv.chunk(2, 1), strict=True):
+        _store(pages, new, page, positions % PAGE, slots >= 0)
+    return q
+
+
 def paged_attention(
     qkv: Tensor,
     tables: Tensor,
@@ -125,16 +173,10 @@ def paged_attention(
     keys: Tensor,
     values: Tensor,
     out: Tensor,
+    norms: HeadNorms | None = None,
 ) -> None:
     """A decode step never waits. A chunk of prompts does, to go a sequence at a time."""
-    heads = qkv.new_empty((len(qkv), shape.kv_heads * (shape.group + 2), shape.head_dim))
-    rotate(qkv, cos, sin, shape, heads)
-    q, k, v = heads.split([shape.kv_heads * shape.group, shape.kv_heads, shape.kv_heads], 1)
-    live = slots >= 0
-    page = tables[slots, positions // PAGE]
-    _store(keys, k, page, positions % PAGE, live)
-    _store(values, v, page, positions % PAGE, live)
-
+    q = rotate_into_cache(qkv, cos, sin, shape, norms, (keys, values, tables, slots, positions))
     out = out.view(q.shape)
     if is_decoding():
         step = max(1, GATHERED // (tables.shape[1] * keys[0].numel()))
@@ -151,4 +193,4 @@ def paged_attention(
                 table = tables[int(host_slots[last]), : int(host_positions[last]) // PAGE + 1]
                 own = q[None, rows], table[None], positions[None, rows]
                 out[rows] = _over_pages(*own, shape, keys, values)[0]
-    out.masked_fill_(~live[:, None, None], 0)
+    out.masked_fill_(slots[:, None, None] < 0, 0)

@@ -8,15 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastppo.backends import kernels_for
+from fastppo.backends import KernelSet, kernels_for
 from fastppo.check.layer_calls import taken_by
 from fastppo.check.runner import Inputs
 from fastppo.ops.attention import attention as attention_op
 from fastppo.ops.forest import grow
+from fastppo.ops.multi_lora_linear import is_gpu
 from fastppo.ops.paged_attention import new_pages
 from fastppo.ops.paged_attention import paged_attention as paged_attention_op
-from fastppo.reference.attention import AttentionShape
+from fastppo.reference.attention import AttentionShape, HeadNorms
+from fastppo.reference.norm import norm
 from fastppo.reference.paged_attention import PAGE, Places
+from fastppo.reference.precision import widen
 
 _KV_HEADS = 2
 
@@ -31,6 +34,7 @@ class _Heads:
     window: int = 0
     softcap: float = 0.0
     half_kv: bool = False
+    normed: bool = False
 
     @property
     def shape(self) -> AttentionShape:
@@ -61,6 +65,29 @@ class _Heads:
         sin = make.floats(angles.sin(), grad=False, dtype=torch.float32)
         return (cos, sin) if self.rotary_dim else None
 
+    def norms(self, make: Inputs) -> HeadNorms | None:
+        if not self.normed:
+            return None
+        weights = 1 + make.randn(2, self.head_dim) / 4
+        query, key = (make.floats(x, grad=False, dtype=torch.float32) for x in weights)
+        return HeadNorms(query, key, 0.1)
+
+
+def _normed(heads: Tensor, norms: HeadNorms, queries: int) -> Tensor:
+    """Of [rows, queries | keys | as many values, head_dim], where the kernels do not take them."""
+    q, k, v = heads.tensor_split([queries, (queries + heads.shape[1]) // 2], 1)
+    q, k = (norm(x, y, None, norms.eps, False) for x, y in ((q, norms.query), (k, norms.key)))
+    return torch.cat([q, k, v], 1)
+
+
+def _for_kernels(
+    kernels: KernelSet, qkv: Tensor, norms: HeadNorms | None, shape: AttentionShape
+) -> Tensor:
+    if norms is None or is_gpu(kernels):
+        return taken_by(kernels, qkv)
+    heads = widen(qkv).unflatten(1, (-1, shape.head_dim))
+    return _normed(heads, norms, shape.kv_heads * shape.group).flatten(1)
+
 
 def attention(
     make: Inputs,
@@ -85,7 +112,12 @@ def attention(
         earlier = taken_by(kernels, earlier)
     rotary = heads.rotary(make, len(forest.positions))
     forest = forest.to(qkv.device)
-    return attention_op(kernels, taken_by(kernels, qkv), forest, rotary, heads.shape, earlier)
+    norms = heads.norms(make)
+    qkv = _for_kernels(kernels, qkv, norms, heads.shape)
+    if norms and earlier is not None and not is_gpu(kernels):
+        earlier = _normed(earlier.flatten(0, 1), norms, 0).view(earlier.shape)
+    fused = norms if is_gpu(kernels) else None
+    return attention_op(kernels, qkv, forest, rotary, heads.shape, earlier, fused)
 
 
 def paged_attention(
@@ -108,12 +140,14 @@ def paged_attention(
     calls = prompts[:middle], prompts[middle:], step
     inputs = [heads.qkv(make, len(call), grad=False) for call in calls]
     kernels = kernels_for("paged_attention", backend, inputs[0])
-    inputs = [taken_by(kernels, qkv) for qkv in inputs]
+    norms = heads.norms(make)
+    inputs = [_for_kernels(kernels, qkv, norms, heads.shape) for qkv in inputs]
+    fused = norms if is_gpu(kernels) else None
     pages = new_pages(kernels, heads.shape, tables.numel(), inputs[0].dtype, inputs[0].device)
     outputs = []
     for call, qkv in zip(calls, inputs, strict=True):
         slots, positions = torch.tensor(call).T.contiguous()
         places = Places(tables, slots, positions).to(qkv.device)
         rotary = heads.rotary(make, len(call))
-        outputs.append(paged_attention_op(kernels, qkv, places, rotary, heads.shape, pages))
+        outputs.append(paged_attention_op(kernels, qkv, places, rotary, heads.shape, pages, fused))
     return tuple(outputs)

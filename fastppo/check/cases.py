@@ -14,6 +14,11 @@ from fastppo.check.runner import Case, Outputs
 
 ALL = (torch.float32, torch.bfloat16, torch.float16)
 CASES: list[Case] = []
+_OP_OF: dict[Callable[..., Outputs], str] = {
+    layer.decoder_linear: "multi_lora_linear",
+    layer.gradients_in_place: "multi_lora_linear",
+    layer.norm_of_stream: "norm",
+}
 
 
 def add(
@@ -27,7 +32,7 @@ def add(
     cpu_only = "int8 activations are for the CPU" if options.get("activations") == "int8" else ""
     if options.get("half_kv"):
         cpu_only = "a GPU's keys and values have 16 bits already"
-    op = "multi_lora_linear" if call is layer.decoder_linear else call.__name__
+    op = _OP_OF.get(call, call.__name__)
     CASES.extend(Case(op, name, run, dtype, tolerance, cpu_only) for dtype in dtypes)
 
 
@@ -134,6 +139,8 @@ add(layer.decoder_linear, "joined-tall", ALL[2:], rows=301, width=21, parts=(139
 add(layer.decoder_linear, "joined-decoding", ALL, rows=7, width=1171, parts=(21, 35), grad=False)
 add(layer.decoder_linear, "aligned", ALL[1:2], rows=71, width=96, parts=(48, 16))
 add(layer.decoder_linear, "aligned-decoding", ALL[1:2], rows=7, width=96, parts=(48,), grad=False)
+add(layer.gradients_in_place, "in-place", ALL[1:2], rows=67, linears=2)
+add(layer.gradients_in_place, "in-place-many", rows=3, linears=8)
 
 grouped = mixture.grouped_linear
 for mode in ("float", "int8"):
@@ -154,6 +161,7 @@ add(layer.norm, "rms", width=77, center=False)
 add(layer.norm, "layer", width=1031, center=True)
 add(layer.norm, "heads", ALL[1:], width=40, center=True)
 add(layer.norm, "stream", ALL[1:2], width=2051, center=False, stream=True)
+add(layer.norm_of_stream, "branch", ALL, width=77, center=False)
 add(layer.activation, "wide", ALL[1:], kind="silu", gated=True, width=2062)
 for kind in ("silu", "gelu_tanh", "gelu", "relu"):
     add(layer.activation, kind, kind=kind, gated=False)
@@ -172,6 +180,8 @@ add(forest, "past-window", lengths=(140, 5), past=19, window=23, rotary_dim=0)
 add(paged, "window", lengths=(40, 3, 33), window=35)
 add(paged, "shared", lengths=(70, 65, 99, 66), shared_pages=2, group=3, softcap=2.0)
 add(paged, "shared-window", lengths=(37, 75), shared_pages=1, window=9, interleaved=True)
+add(forest, "normed", lengths=(9, 12), shared=(5,), past=3, normed=True)
+add(paged, "normed", lengths=(7, 3), normed=True, interleaved=True)
 # A key that is within an error of float32 from a tie rounds the other way.
 add(forest, "half-kv", tolerance=1e-3, lengths=(40, 45), shared=(33,), past=5, half_kv=True)
 add(paged, "half-kv", tolerance=1e-3, lengths=(40, 35), shared_pages=1, half_kv=True)
@@ -180,6 +190,7 @@ half = partial(add, dtypes=ALL[1:2], tolerance=2e-2)
 half(forest, "packed", lengths=(1, 37, 0, 20), head_dim=64, rotary_dim=64)
 half(forest, "packed-window", lengths=(29, 5), window=11, by_head=True)
 half(forest, "forest", lengths=(30, 41, 9), shared=(17, 3), past=21, head_dim=64, rotary_dim=64)
+half(forest, "normed", lengths=(9, 12), shared=(5,), past=3, normed=True)
 half(paged, "wide-group", lengths=(5, 2), group=17, softcap=2.0)
 half(paged, "long", lengths=(150, 70), shared_pages=2, head_dim=64, rotary_dim=64, window=100)
 

@@ -9,9 +9,11 @@ from torch import Tensor
 from fastppo import ops
 from fastppo.backends import kernels_for
 from fastppo.check.runner import Inputs
+from fastppo.ops import lora_gradients
 from fastppo.ops.activation import activation as activation_op
 from fastppo.ops.multi_lora_linear import is_gpu, lora_linear
 from fastppo.ops.norm import norm as norm_op
+from fastppo.ops.norm import norm_of_stream as norm_of_stream_op
 from fastppo.reference.multi_lora_linear import LowRank
 from fastppo.reference.precision import widen
 from fastppo.weights import FrozenWeight, Weight
@@ -75,6 +77,26 @@ def decoder_linear(
         return lora_linear(kernels, x, weight, updates, None, residual, False)
 
 
+def gradients_in_place(make: Inputs, backend: str, rows: int, linears: int) -> list[Tensor]:
+    """The factors' gradients after two passes. The first linear comes twice in each."""
+    width = 67
+    inputs = [make.floats(make.randn(rows + i, width), grad=False) for i in range(2)]
+    weight = ops.quantize(make.randn(width, width)).to(make.device)
+    pairs = [
+        [make.floats(make.randn(rank, width), False, dtype=torch.float32).clone() for _ in "AB"]
+        for rank in range(19, 19 - linears, -1)
+    ]
+    factors = [x.requires_grad_() for pair in pairs for x in pair]
+    kernels = kernels_for("multi_lora_linear", backend, inputs[0])
+    for x in (taken_by(kernels, x) for x in inputs):
+        with lora_gradients.gradients_in_place():
+            updates = [[LowRank(1, len(x), 0, a, b, 0.3)] for a, b in [pairs[0], *pairs]]
+            outputs = [lora_linear(kernels, x, weight, u, None, None, False) for u in updates]
+            upstream = [make.randn(*y.shape).to(make.dtype).to(y) for y in outputs]
+            torch.autograd.backward(outputs, upstream)
+    return [x.grad for x in factors if x.grad is not None]
+
+
 def taken_by(kernels: Any, x: Tensor) -> Tensor:
     """Inside the decoder, only a GPU's kernels see half precision."""
     return x if is_gpu(kernels) else widen(x)
@@ -89,6 +111,18 @@ def norm(make: Inputs, backend: str, width: int, center: bool, stream: bool = Fa
     return norm_op(
         kernels, taken_by(kernels, x), *settings, make.dtype if is_gpu(kernels) else None
     )
+
+
+def norm_of_stream(make: Inputs, backend: str, width: int, center: bool) -> tuple[Tensor, Tensor]:
+    """Behind a linear, which takes the gradient that the norm's backward has narrowed."""
+    x = make.floats(make.randn(7, 16))
+    residual = make.floats(3 * make.randn(7, width) + 1, dtype=torch.float32)
+    matrix = ops.quantize(make.randn(width, 16) / 4).to(make.device)
+    weight = widen(make.floats(make.randn(width), grad=False))
+    products, kernels = (kernels_for(op, backend, x) for op in ("multi_lora_linear", "norm"))
+    stream = lora_linear(products, taken_by(products, x), matrix, [], None, residual, False)
+    dtype = make.dtype if is_gpu(kernels) else stream.dtype
+    return norm_of_stream_op(kernels, stream, weight, None, 1e-5, center, dtype)
 
 
 def activation(make: Inputs, backend: str, kind: str, gated: bool, width: int = 154) -> Tensor:

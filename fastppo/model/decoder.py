@@ -25,14 +25,14 @@ from fastppo.model.prefix import Past
 from fastppo.ops.attention import attention
 from fastppo.ops.forest import Tokens
 from fastppo.ops.paged_attention import paged_attention
-from fastppo.reference.attention import AttentionShape, Forest, keys_and_values
+from fastppo.reference.attention import AttentionShape, Forest, HeadNorms, keys_and_values
 from fastppo.reference.paged_attention import Pages, Places
 from fastppo.weights import Weight
 
 Angles = tuple[Tensor, Tensor]
 """(cos, sin)"""
-Attend = Callable[[int, Tensor, Batch[Where], Angles | None], Tensor]
-"""(a layer's index, its qkv, the batch and its angles on that layer's device) -> its output."""
+Attend = Callable[[int, Tensor, Batch[Where], Angles | None, HeadNorms | None], Tensor]
+"""(a layer's index, its qkv, the batch and angles on its device, norms to apply) -> its output."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -95,19 +95,31 @@ class Decoder(Network):
         """Writes the batch's tokens to the cache, and returns its wanted rows' hidden states."""
         kernels = self.kernels().attention
 
-        def attend(index: int, qkv: Tensor, batch: Batch[Places], angles: Angles | None) -> Tensor:
+        def attend(
+            index: int,
+            qkv: Tensor,
+            batch: Batch[Places],
+            angles: Angles | None,
+            norms: HeadNorms | None,
+        ) -> Tensor:
             shape = self.layers[index].shape
-            return paged_attention(kernels, qkv, batch.where, angles, shape, cache[index])
+            return paged_attention(kernels, qkv, batch.where, angles, shape, cache[index], norms)
 
         return self._run(batch, attend)[0]
 
     def _over_forest(self, past: Past | None) -> Attend[Forest]:
         kernels = self.kernels().attention
 
-        def attend(index: int, qkv: Tensor, batch: Batch[Forest], angles: Angles | None) -> Tensor:
+        def attend(
+            index: int,
+            qkv: Tensor,
+            batch: Batch[Forest],
+            angles: Angles | None,
+            norms: HeadNorms | None,
+        ) -> Tensor:
             shape = self.layers[index].shape
             return attention(
-                kernels, qkv, batch.where, angles, shape, past[index] if past else None
+                kernels, qkv, batch.where, angles, shape, past[index] if past else None, norms
             )
 
         return attend
@@ -170,10 +182,10 @@ class Decoder(Network):
     ) -> tuple[Tensor, Past]:
         kept = []
 
-        def attend_here(shape: AttentionShape, qkv: Tensor) -> Tensor:
+        def attend_here(shape: AttentionShape, qkv: Tensor, norms: HeadNorms | None) -> Tensor:
             if keep:
                 kept.append(keys_and_values(qkv, shape))
-            return attend(index, qkv, batch, angles)
+            return attend(index, qkv, batch, angles, norms)
 
         layer = self.layers[index]
         run = TensorPass(kernels, self.dtype, batch.routes, attend_here)

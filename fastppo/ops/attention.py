@@ -13,7 +13,7 @@ from fastppo.ops import gpu_attention
 from fastppo.ops.arguments import Gradients, wants_grad
 from fastppo.ops.multi_lora_linear import is_gpu
 from fastppo.reference import attention as reference
-from fastppo.reference.attention import AttentionShape, Forest
+from fastppo.reference.attention import AttentionShape, Forest, HeadNorms
 from fastppo.reference.precision import first_order
 
 
@@ -62,16 +62,19 @@ def attention(
     rotary: tuple[Tensor, Tensor] | None,
     shape: AttentionShape,
     past: Tensor | None = None,
+    norms: HeadNorms | None = None,
 ) -> Tensor:
     """Causal attention over a forest: qkv [tokens, width] -> [tokens, heads * head_dim].
 
     `past` is `keys_and_values` of tokens from an earlier pass, and gets their gradient. `rotary` is
     (cos, sin), each [keys, rotary_dim / 2], for the past's rows and then the tokens'.
+    Only a GPU's kernels take `norms`, which apply to the past's keys too.
     """
+    if is_gpu(kernels):
+        return gpu_attention.attention(kernels, qkv, forest, rotary, shape, norms, past)
+    assert norms is None
     if kernels is None:
         return reference.attention(qkv, forest, rotary, shape, past)
-    if is_gpu(kernels):
-        return gpu_attention.attention(kernels, qkv, forest, rotary, shape, past)
     cos, sin = rotary or (None, None)
     geometry = _Geometry(forest.parents, forest.positions, cos, sin, shape)
     run = _Attention.apply if wants_grad(qkv, past) else _forward

@@ -8,12 +8,12 @@ from torch import Tensor
 from fastppo.backends import KernelSet, half_dtype
 from fastppo.backends.chosen import for_attention
 from fastppo.ops.arguments import Gradients
-from fastppo.reference.attention import AttentionShape, Forest
+from fastppo.reference.attention import AttentionShape, Forest, HeadNorms
 from fastppo.reference.precision import first_order
 
 
 class _Rotate(torch.autograd.Function):
-    """qkv [tokens, width] -> [tokens, all q | all k | all v, head_dim]."""
+    """qkv [tokens, width] -> q [tokens, heads, head_dim], kv [tokens, all k | all v, head_dim]."""
 
     @staticmethod
     def forward(
@@ -23,19 +23,24 @@ class _Rotate(torch.autograd.Function):
         cos: Tensor | None,
         sin: Tensor | None,
         shape: AttentionShape,
-    ) -> Tensor:
+        norms: HeadNorms | None,
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(qkv if norms else None)
         ctx.kernels = kernels
-        ctx.settings = cos, sin, shape
-        heads = qkv.new_empty((len(qkv), shape.kv_heads * (shape.group + 2), shape.head_dim))
-        kernels.rotate(qkv, cos, sin, shape, heads)
-        return heads
+        ctx.settings = cos, sin, shape, norms
+        ctx.size = qkv.shape
+        sizes = shape.kv_heads * shape.group, 2 * shape.kv_heads
+        q, kv = (qkv.new_empty((len(qkv), heads, shape.head_dim)) for heads in sizes)
+        kernels.rotate(qkv, cos, sin, shape, norms, q, kv)
+        return q, kv
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
-        grad_qkv = grad.new_empty((len(grad), grad.shape[1] * grad.shape[2]))
-        ctx.kernels.rotate(grad_qkv, *ctx.settings, grad.contiguous(), backward=True)
-        return None, grad_qkv, None, None, None
+    def backward(ctx: Any, grad_q: Tensor, grad_kv: Tensor) -> Gradients:
+        grad_qkv = grad_kv.new_empty(ctx.size)
+        upstream = grad_q.contiguous(), grad_kv.contiguous()
+        ctx.kernels.rotate_backward(*ctx.saved_tensors, *ctx.settings, *upstream, grad_qkv)
+        return None, grad_qkv, None, None, None, None
 
 
 class _AttendToForest(torch.autograd.Function):
@@ -110,35 +115,27 @@ def attend(
     return _AttendToForest.apply(kernels, q, kv, forest, shape)
 
 
-def _rotated(
-    kernels: KernelSet,
-    qkv: Tensor,
-    rotary: tuple[Tensor, Tensor] | None,
-    rows: slice,
-    shape: AttentionShape,
-) -> Tensor:
-    cos, sin = (x[rows] for x in rotary) if rotary else (None, None)
-    return _Rotate.apply(kernels, qkv, cos, sin, shape)
-
-
 def attention(
     kernels: KernelSet,
     qkv: Tensor,
     forest: Forest,
     rotary: tuple[Tensor, Tensor] | None,
     shape: AttentionShape,
+    norms: HeadNorms | None,
     past: Tensor | None,
 ) -> Tensor:
     """See `fastppo.ops.attention`. Nothing here reads a value back from the device."""
-    queries, dim = shape.kv_heads * shape.group, shape.head_dim
+
+    def rotated(x: Tensor, rows: slice, layout: AttentionShape) -> tuple[Tensor, Tensor]:
+        cos, sin = (angles[rows] for angles in rotary) if rotary else (None, None)
+        return _Rotate.apply(kernels, x, cos, sin, layout, norms)
+
+    dim = shape.head_dim
     if len(qkv) == 0:
-        return qkv[:, : queries * dim]
+        return qkv[:, : shape.kv_heads * shape.group * dim]
     earlier = 0 if past is None else len(past)
-    heads = _rotated(kernels, qkv, rotary, slice(earlier, None), shape)
-    q, kv = heads.split([queries, 2 * shape.kv_heads], 1)
+    q, kv = rotated(qkv, slice(earlier, None), shape)
     if past is not None:
         no_queries = shape._replace(group=0, k_start=0, v_start=dim, kv_stride=2 * dim)
-        rows = past.flatten(1).contiguous()
-        kv = torch.cat([_rotated(kernels, rows, rotary, slice(earlier), no_queries), kv])
-
+        kv = torch.cat([rotated(past.flatten(1).contiguous(), slice(earlier), no_queries)[1], kv])
     return attend(kernels, q, kv, forest, shape).flatten(1).contiguous()

@@ -9,6 +9,7 @@ from fastppo.backends.native import NativeLora, NativeWeight
 from fastppo.errors import BackendError, InputError, warn_once
 from fastppo.ops import arguments as args
 from fastppo.ops.arguments import Gradients
+from fastppo.ops.lora_gradients import TOGETHER, GradientQueue, present_queue
 from fastppo.reference import multi_lora_linear as reference
 from fastppo.reference.multi_lora_linear import LowRank
 from fastppo.reference.precision import cast_gradient, first_order, widen
@@ -48,6 +49,18 @@ def rows_of(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     return x if x.stride(1) == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
+def keep_narrowed(grad: Tensor, narrowed: Tensor | None) -> None:
+    """A kernel has written a gradient in half precision too, which spares a linear the cast."""
+    if narrowed is not None:
+        vars(grad)["_narrowed"] = narrowed, grad._version
+
+
+def _narrowed(grad: Tensor, dtype: torch.dtype) -> Tensor:
+    """Autograd may have added to the gradient since, in place."""
+    narrowed, version = vars(grad).pop("_narrowed", (grad, None))
+    return narrowed if (narrowed.dtype, version) == (dtype, grad._version) else grad
+
+
 def describe_update(update: LowRank, low: Tensor | None, backward: bool = False) -> NativeLora:
     begin, end, start, down, up, scale = update
     rank, width = down.shape
@@ -78,6 +91,7 @@ class _LinearCall(NamedTuple):
     weight: Weight
     updates: Sequence[LowRank]
     integer: bool
+    dtype: torch.dtype
 
 
 class _LinearNeeds(NamedTuple):
@@ -96,6 +110,34 @@ class _LinearNeeds(NamedTuple):
         return cls(x, bias, residual, matrix, downs=factors[::2], ups=factors[1::2])
 
 
+_FactorProduct = tuple[Tensor, Tensor, Tensor]
+"""(low, x, a factor), whose gradient is low.T @ x."""
+
+
+def _factor_gradients(
+    kernels: KernelSet, queue: GradientQueue | None, products: Sequence[_FactorProduct | None]
+) -> list[Tensor | None]:
+    """None for those that the queue takes."""
+    grads: list[Tensor | None] = [None] * len(products)
+    now = []
+    for index, product in enumerate(products):
+        if product is None:
+            continue
+        low, x, factor = product
+        if queue and factor.is_leaf:
+            queue.add(kernels, low, x, factor)
+        else:
+            grads[index] = args.empty(low, *factor.shape)
+            now.append((low, x, grads[index]))
+    if is_gpu(kernels):
+        for first in range(0, len(now), TOGETHER):
+            kernels.lora_gradients(now[first : first + TOGETHER], add=False)
+    else:
+        for operands in now:
+            kernels.lora_gradient(*operands)
+    return grads
+
+
 class _LoraLinear(torch.autograd.Function):
     """A trained weight comes again as `matrix`, and the updates' `factors` too, for autograd."""
 
@@ -109,25 +151,26 @@ class _LoraLinear(torch.autograd.Function):
         matrix: Tensor | None,
         *factors: Tensor,
     ) -> Tensor:
-        kernels, weight, updates, integer = call
+        kernels, weight, updates, integer, dtype = call
         needs = _LinearNeeds.of(ctx)
         lows = [_new_low(u) if needs.ups[i] else None for i, u in enumerate(updates)]
         loras = [describe_update(u, low) for u, low in zip(updates, lows, strict=True)]
-        y = (x if residual is None else residual).new_empty((len(x), weight.shape[0]))
+        y = x.new_empty((len(x), weight.shape[0]), dtype=dtype)
         kernels.linear(x, describe(weight), False, integer, bias, residual, loras, y)
         keep_x = needs.matrix or any(needs.downs)
         ctx.save_for_backward(x if keep_x else None, matrix, *lows, *factors)
         ctx.call = call
         ctx.needs = needs
         ctx.dtype = x.dtype
+        ctx.queue = present_queue() if is_gpu(kernels) else None
         return y
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        kernels, weight, updates, integer = ctx.call
+        kernels, weight, updates, integer, _ = ctx.call
         needs: _LinearNeeds = ctx.needs
-        grad_y = rows_of(grad, ctx.dtype)
+        grad_y = rows_of(_narrowed(grad, ctx.dtype), ctx.dtype)
         x, matrix, *lows = ctx.saved_tensors[: 2 + len(updates)]
         back_lows = [_new_low(update) for update in updates]
         loras = [
@@ -137,17 +180,13 @@ class _LoraLinear(torch.autograd.Function):
         grad_x = grad_y.new_empty((len(grad_y), weight.shape[1])) if needs.x else None
         kernels.linear(grad_y, describe(weight), True, integer, None, None, loras, grad_x)
 
-        def outer(low: Tensor, other: Tensor) -> Tensor:
-            total = args.empty(low, low.shape[1], other.shape[1])
-            kernels.lora_gradient(low, other, total)
-            return total
-
-        for_factors: list[Tensor | None] = []
+        products: list[_FactorProduct | None] = []
         for i, update in enumerate(updates):
             rows = slice(update.begin, update.end)
             upstream = grad_y[rows, update.start : update.start + update.up.shape[1]]
-            for_factors.append(outer(back_lows[i], x[rows]) if needs.downs[i] else None)
-            for_factors.append(outer(lows[i], upstream) if needs.ups[i] else None)
+            products.append((back_lows[i], x[rows], update.down) if needs.downs[i] else None)
+            products.append((lows[i], upstream, update.up) if needs.ups[i] else None)
+        for_factors = _factor_gradients(kernels, ctx.queue, products)
         for_bias = grad_y.sum(0, dtype=torch.float32) if needs.bias else None
         for_residual = grad if needs.residual else None
         for_matrix = cast_gradient(grad_y.T @ x, matrix.dtype) if needs.matrix else None
@@ -162,20 +201,23 @@ def lora_linear(
     bias: Tensor | None,
     residual: Tensor | None,
     integer: bool,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """The unchecked core, on rows that are grouped by adapter: x [tokens, in] -> [tokens, out].
 
     With kernels, every tensor but the weight must be float32 and contiguous (x, in its rows).
-    On a GPU x and the residual may also be half precision; y is like the residual, or else like x.
+    On a GPU x and the residual may also be half precision. y has `dtype`, or else the residual's,
+    or else x's.
     """
     if kernels is None:
         return reference.lora_linear(x, weight, updates, bias, residual, integer)
+    dtype = dtype or (x if residual is None else residual).dtype
     if torch.is_grad_enabled():
         factors = [factor for update in updates for factor in (update.down, update.up)]
         matrix = weight if isinstance(weight, Tensor) else None
-        call = _LinearCall(kernels, weight, updates, integer)
+        call = _LinearCall(kernels, weight, updates, integer, dtype)
         return _LoraLinear.apply(call, x, bias, residual, matrix, *factors)
-    y = (x if residual is None else residual).new_empty((x.shape[0], weight.shape[0]))
+    y = x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype)
     loras = [describe_update(update, None) for update in updates]
     kernels.linear(x, describe(weight), False, integer, bias, residual, loras, y)
     return y

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastppo.backends import KernelSet
 from fastppo.ops.arguments import Gradients, wants_grad
+from fastppo.ops.multi_lora_linear import is_gpu, keep_narrowed
 from fastppo.reference import norm as reference
 from fastppo.reference.precision import first_order, widen
 
@@ -62,6 +63,57 @@ class _Norm(torch.autograd.Function):
         if needs_bias:
             for_bias = grad_y.sum(0, dtype=torch.float32)
         return None, grad_x, for_weight, for_bias, None, None, None
+
+
+class _Branch(torch.autograd.Function):
+    """(the norm of x, x itself). One kernel adds both gradients up."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        kernels: KernelSet,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        center: bool,
+        dtype: torch.dtype,
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x)
+        ctx.kernels = kernels
+        ctx.settings = weight, eps, center
+        ctx.set_materialize_grads(False)
+        return _forward(kernels, x, weight, bias, eps, center, dtype), x.view_as(x)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad_y: Tensor | None, grad_stream: Tensor | None) -> Gradients:
+        grad_x = grad_stream
+        if grad_y is not None:
+            (x,) = ctx.saved_tensors
+            grad_x = torch.empty_like(x)
+            narrowed = None if grad_y.dtype == x.dtype else torch.empty_like(x, dtype=grad_y.dtype)
+            carried = None if grad_stream is None else grad_stream.contiguous()
+            ctx.kernels.norm_backward(
+                x, *ctx.settings, grad_y.contiguous(), grad_x, carried, narrowed
+            )
+            keep_narrowed(grad_x, narrowed)
+        return None, grad_x, None, None, None, None, None
+
+
+def norm_of_stream(
+    kernels: KernelSet,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    center: bool,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """(`norm`, the x to go on with), for a residual stream. On a GPU that spares backward a sum."""
+    if is_gpu(kernels) and wants_grad(x) and not wants_grad(weight, bias):
+        return _Branch.apply(kernels, x, weight, bias, eps, center, dtype)
+    return norm(kernels, x, weight, bias, eps, center, dtype), x
 
 
 def norm(

@@ -6,7 +6,7 @@ from torch import Tensor
 from fastppo.backends import KernelSet
 from fastppo.ops.multi_lora_linear import is_gpu
 from fastppo.reference import paged_attention as reference
-from fastppo.reference.attention import AttentionShape
+from fastppo.reference.attention import AttentionShape, HeadNorms
 from fastppo.reference.paged_attention import PAGE, Pages, Places
 
 
@@ -26,15 +26,18 @@ def paged_attention(
     rotary: tuple[Tensor, Tensor] | None,
     shape: AttentionShape,
     pages: Pages,
+    norms: HeadNorms | None = None,
 ) -> Tensor:
     """qkv [tokens, width] -> [tokens, heads * head_dim], for a chunk of prompts or a decode step.
 
     All keys and values are written before any is read, so a token may follow another sequence's
     page from the same call. On a GPU a slot of -1 is padding, and gives zeros.
+    Only its kernels take `norms`.
     """
+    assert norms is None or is_gpu(kernels)
     if kernels is None:
         return reference.paged_attention(qkv, places, rotary, shape, pages)
     out = qkv.new_empty((len(qkv), shape.kv_heads * shape.group * shape.head_dim))
     cos, sin = rotary or (None, None)
-    kernels.paged_attention(qkv, *places, cos, sin, shape, *pages, out)
+    kernels.paged_attention(qkv, *places, cos, sin, shape, *pages, out, *filter(None, [norms]))
     return out

@@ -31,6 +31,14 @@ class AttentionShape(NamedTuple):
     """Round rotated keys, and values, to float16, so that a cache can hold them in 16 bits."""
 
 
+class HeadNorms(NamedTuple):
+    """Frozen RMSNorms of each query and key head, which a GPU applies as it rotates."""
+
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
 class Forest(NamedTuple):
     """Which token follows which. Tensors are int64 [keys]: the past's rows, then the tokens'.
 

@@ -13,16 +13,17 @@ from fastppo_kernels.kl_estimate import kl_estimate
 from fastppo_kernels.kl_exact import kl_exact, kl_exact_backward
 from fastppo_kernels.launch import INTERPRETED
 from fastppo_kernels.logprobs import logprobs, logprobs_backward
-from fastppo_kernels.lora import lora_gradient
+from fastppo_kernels.lora import lora_gradients
 from fastppo_kernels.multi_lora_linear import linear, linear_options
 from fastppo_kernels.norm import norm, norm_backward
 from fastppo_kernels.paged_attention import (
     attend_to_pages,
+    join_splits,
     paged_attention,
     paged_attention_options,
 )
 from fastppo_kernels.policy_loss import policy_loss
-from fastppo_kernels.rotary import PagedCache, rotate
+from fastppo_kernels.rotary import PagedCache, rotate, rotate_backward, rotate_into_cache
 from fastppo_kernels.router import choose_experts, mix_experts
 from fastppo_kernels.sample import sample
 from fastppo_kernels.tiles import invariant_tile
@@ -44,6 +45,7 @@ __all__ = [
     "grouped_gradient",
     "grouped_linear",
     "invariant_tile",
+    "join_splits",
     "kl_estimate",
     "kl_exact",
     "kl_exact_backward",
@@ -51,7 +53,7 @@ __all__ = [
     "linear_options",
     "logprobs",
     "logprobs_backward",
-    "lora_gradient",
+    "lora_gradients",
     "mix_experts",
     "moments",
     "norm",
@@ -60,6 +62,8 @@ __all__ = [
     "paged_attention_options",
     "policy_loss",
     "rotate",
+    "rotate_backward",
+    "rotate_into_cache",
     "sample",
     "value_loss",
     "whiten",

@@ -4,6 +4,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+Norms = tuple[Tensor, Tensor, float]
+
 
 class HeadLayout(Protocol):
     kv_heads: int

@@ -2,10 +2,11 @@
 
 Updates reach a kernel as tuples of arguments, one entry each, so no table is copied to the device.
 The shrink is one launch for all updates: a program takes a tile of one update's rows and, when
-rows are few, one slice of the depth. It and the gradient read x once and are bound by memory.
+rows are few, one slice of the depth. The gradients of many factors are one launch too: a program
+takes some columns of one, over all rows. Both read x once and are bound by memory.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from fastppo_kernels.precision import product, split_product
 RANKS = tl.constexpr(16)
 """The part of a rank that one product covers."""
 SHRINK_ROWS = 64
-GRADIENT_ROWS, GRADIENT_COLUMNS = 64, 128
+GRADIENT_ROWS, GRADIENT_COLUMNS = 64, 64
 
 
 class LoraUpdate(NamedTuple):
@@ -56,16 +57,23 @@ class LoraTable(NamedTuple):
     low: tuple[Tensor, ...]
 
 
+def _odd(numbers: Iterable[int], less: int = 0) -> tuple[int, ...]:
+    """Triton compiles anew for an integer that is 1 or a multiple of 16.
+
+    So those that change with every batch travel as odd numbers from 3 up.
+    """
+    return tuple(2 * (number - less) + 3 for number in numbers)
+
+
+@device_function
+def _plain(odd):
+    return (odd - 3) // 2
+
+
 def fields(loras: Sequence[LoraUpdate], first_row: int = 0) -> LoraTable:
     """Rows are counted from `first_row`."""
-
-    # Triton compiles anew for an integer that is 1 or a multiple of 16. Row bounds change with
-    # every batch, so they travel as odd numbers from 3 up.
-    def odd(rows: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(2 * (row - first_row) + 3 for row in rows)
-
     table = LoraTable._make(zip(*loras, strict=True))
-    return table._replace(begin=odd(table.begin), end=odd(table.end))
+    return table._replace(begin=_odd(table.begin, first_row), end=_odd(table.end, first_row))
 
 
 @device_function
@@ -78,7 +86,7 @@ def _pick(values, index):
 
 @device_function
 def _row_bounds(begins, ends, index):
-    return (_pick(begins, index) - 3) // 2, (_pick(ends, index) - 3) // 2
+    return _plain(_pick(begins, index)), _plain(_pick(ends, index))
 
 
 @triton.jit
@@ -135,22 +143,34 @@ def expand(
     return total
 
 
-@triton.jit(do_not_specialize=["count"])
-def lora_gradient_kernel(
-    low, x, x_stride, count, rank, width, parts, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-):
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+@triton.jit
+def lora_gradients_kernel(
+    lows, xs, x_strides, counts, ranks, widths, grads, ends,
+    ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """The programs up to `ends[i]` take gradient i."""
+    index, first_program = 0, 0
+    for i in tl.static_range(len(ends) - 1):
+        past = tl.program_id(0) >= _plain(ends[i])
+        index += past.to(tl.int32)
+        first_program = tl.where(past, _plain(ends[i]), first_program)
+    count, rank, width = _plain(_pick(counts, index)), _pick(ranks, index), _pick(widths, index)
+    x, x_stride, low = _pick(xs, index), _pick(x_strides, index), _pick(lows, index)
+    columns = (tl.program_id(0) - first_program) * COLUMNS + tl.arange(0, COLUMNS)
     r = tl.program_id(1) * RANKS + tl.arange(0, RANKS)
     total = tl.zeros([COLUMNS, RANKS], tl.float32)
-    for first in range(tl.program_id(2) * ROWS, count, tl.num_programs(2) * ROWS):
+    for first in range(0, tl.where(tl.program_id(1) * RANKS < rank, count, 0), ROWS):
         rows = (first + tl.arange(0, ROWS)).to(tl.int64)
         a_inside = (columns[:, None] < width) & (rows[None, :] < count)
         b_inside = (rows[:, None] < count) & (r[None, :] < rank)
         a = tl.load(x + rows[None, :] * x_stride + columns[:, None], mask=a_inside, other=0)
         b = tl.load(low + rows[:, None] * rank + r[None, :], mask=b_inside, other=0)
         total = product(a, b, total)
-    offsets = (tl.program_id(2) * rank + r[None, :]).to(tl.int64) * width + columns[:, None]
-    tl.store(parts + offsets, total, mask=(columns[:, None] < width) & (r[None, :] < rank))
+    grad = _pick(grads, index) + r[None, :].to(tl.int64) * width + columns[:, None]
+    inside = (columns[:, None] < width) & (r[None, :] < rank)
+    if ADD:
+        total += tl.load(grad, mask=inside)
+    tl.store(grad, total, mask=inside)
 
 
 def with_lows(loras: Sequence[LoraUpdate], slices: int, device: torch.device) -> list[LoraUpdate]:
@@ -177,16 +197,17 @@ def shrink(x: Tensor, loras: Sequence[LoraUpdate], slices: int) -> None:
     )  # fmt: skip
 
 
-def lora_gradient(low: Tensor, x: Tensor, grad: Tensor) -> None:
-    """grad [rank, columns] = low [rows, rank].T @ x [rows, columns]."""
-    count = len(x)
-    rank, width = grad.shape
-    slices = min(max(count // 256, 1), 16)
-    parts = grad if slices == 1 else grad.new_empty((slices, rank, width))
-    grid = cdiv(width, GRADIENT_COLUMNS), cdiv(rank, RANKS.value), slices
+def lora_gradients(products: Sequence[tuple[Tensor, Tensor, Tensor]], add: bool) -> None:
+    """For each (low, x, grad): grad [rank, columns] = low [rows, rank].T @ x [rows, columns].
+
+    With `add` it is +=, and no grad may come twice. Every x has the same dtype.
+    """
+    lows, xs, grads = zip(*products, strict=True)
+    ranks, widths = zip(*(grad.shape for grad in grads), strict=True)
+    ends = list(accumulate(cdiv(width, GRADIENT_COLUMNS) for width in widths))
     launch(
-        lora_gradient_kernel, grid, x.device, low, x, x.stride(0), count, rank, width, parts,
-        ROWS=GRADIENT_ROWS, COLUMNS=GRADIENT_COLUMNS, num_warps=8, num_stages=3,
+        lora_gradients_kernel, (ends[-1], cdiv(max(ranks), RANKS.value)), xs[0].device,
+        lows, xs, tuple(x.stride(0) for x in xs), _odd(map(len, xs)), ranks, widths, grads,
+        _odd(ends), ADD=add, ROWS=GRADIENT_ROWS, COLUMNS=GRADIENT_COLUMNS,
+        num_warps=4, num_stages=3, maxnreg=255,
     )  # fmt: skip
-    if slices > 1:
-        torch.sum(parts, 0, out=grad)

@@ -1,7 +1,8 @@
 """RMSNorm, or LayerNorm with `center`, of x [rows, width], and its gradient in x.
 
 A program holds whole rows in registers, several if they are short. y may be narrower than x, so
-the residual stream is read once on its way into a linear. Bound by memory.
+the residual stream is read once on its way into a linear. Backward adds the stream's own gradient,
+and also writes the sum as narrow as y, for the linear before. Bound by memory.
 """
 
 import triton
@@ -53,7 +54,7 @@ def norm_kernel(
 
 @triton.jit(do_not_specialize=["rows"])
 def norm_backward_kernel(
-    x, weight, grad_y, grad_x, rows, width, eps,
+    x, weight, grad_y, grad_x, grad_stream, narrowed, rows, width, eps,
     CENTER: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     offsets, column, inside = _tile(rows, width, ROWS, WIDTH)
@@ -63,8 +64,12 @@ def norm_backward_kernel(
     result = grad - unit * _mean(grad * unit, width)
     if CENTER:
         result -= _mean(grad, width)
-    result = narrow_gradient(result * factor, grad_x.dtype.element_ty)
-    tl.store(grad_x + offsets, result, mask=inside)
+    result *= factor
+    if grad_stream is not None:
+        result += tl.load(grad_stream + offsets, mask=inside)
+    tl.store(grad_x + offsets, narrow_gradient(result, grad_x.dtype.element_ty), mask=inside)
+    if narrowed is not None:
+        tl.store(narrowed + offsets, narrow_gradient(result, grad_y.dtype.element_ty), mask=inside)
 
 
 def _launch(
@@ -86,6 +91,13 @@ def norm(
 
 
 def norm_backward(
-    x: Tensor, weight: Tensor, eps: float, center: bool, grad_y: Tensor, grad_x: Tensor
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    center: bool,
+    grad_y: Tensor,
+    grad_x: Tensor,
+    grad_stream: Tensor | None = None,
+    narrowed: Tensor | None = None,
 ) -> None:
-    _launch(norm_backward_kernel, eps, center, x, weight, grad_y, grad_x)
+    _launch(norm_backward_kernel, eps, center, x, weight, grad_y, grad_x, grad_stream, narrowed)

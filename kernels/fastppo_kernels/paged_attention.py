@@ -20,9 +20,9 @@ from torch import Tensor
 from fastppo_kernels.attention_tiles import attention_tile
 from fastppo_kernels.heads import absorb, dots, load_heads, own_columns, store_heads, to_scores
 from fastppo_kernels.launch import cdiv, launch
-from fastppo_kernels.layouts import HeadLayout
+from fastppo_kernels.layouts import HeadLayout, Norms
 from fastppo_kernels.precision import narrow
-from fastppo_kernels.rotary import PagedCache, rotate
+from fastppo_kernels.rotary import PagedCache, rotate_into_cache
 from fastppo_kernels.softmax import LOWEST, exp
 
 MANY_QUERIES = 16384
@@ -127,6 +127,15 @@ def attend_to_pages(
     )  # fmt: skip
 
 
+def join_splits(parts: Tensor, log_sums: Tensor, out: Tensor) -> None:
+    splits, heads, tokens = log_sums.shape
+    dim = out.shape[1] // heads
+    launch(
+        join_splits_kernel, (tokens, heads), out.device, parts, log_sums, out, tokens,
+        HEADS=heads, DIM=dim, SPLITS=splits, PADDED=triton.next_power_of_2(dim),
+    )  # fmt: skip
+
+
 def paged_attention(
     qkv: Tensor,
     tables: Tensor,
@@ -138,23 +147,19 @@ def paged_attention(
     keys: Tensor,
     values: Tensor,
     out: Tensor,
+    norms: Norms | None = None,
     tile: str | None = None,
     splits: int = 1,
 ) -> None:
-    tokens, cache = len(qkv), PagedCache(keys, values, tables, slots, positions)
-    heads = qkv.new_empty((tokens, shape.kv_heads * (shape.group + 2), shape.head_dim))
-    rotate(qkv, cos, sin, shape, heads, cache=cache)
-
-    count, dim = shape.kv_heads * shape.group, shape.head_dim
+    cache = PagedCache(keys, values, tables, slots, positions)
+    q = rotate_into_cache(qkv, cos, sin, shape, norms, cache)
+    tokens, count, _ = q.shape
     tile = tile or ("prefill" if tokens * count >= MANY_QUERIES else "decoding")
     log_sums = qkv.new_empty((splits, count, tokens), dtype=torch.float32)
     parts = out[None] if splits == 1 else log_sums.new_empty((splits, *out.shape))
-    attend_to_pages(heads[:, :count], cache, shape, parts, log_sums, tile)
+    attend_to_pages(q, cache, shape, parts, log_sums, tile)
     if splits > 1:
-        launch(
-            join_splits_kernel, (tokens, count), qkv.device, parts, log_sums, out, tokens,
-            HEADS=count, DIM=dim, SPLITS=splits, PADDED=triton.next_power_of_2(dim),
-        )  # fmt: skip
+        join_splits(parts, log_sums, out)
 
 
 def paged_attention_options(decoding: bool) -> dict[str, dict[str, object]]:

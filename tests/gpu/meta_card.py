@@ -1,5 +1,6 @@
 """A card that has no values: the GPU's code on meta tensors, with every launch left out."""
 
+import weakref
 from unittest import mock
 
 import pytest
@@ -40,6 +41,9 @@ class Waits(TorchDispatchMode):
         super().__init__()
         self.found, self._uploaded = [], WeakTensorKeyDictionary()
 
+    def made_up(self, shape, dtype):
+        return torch.full(shape, 3, dtype=dtype)
+
     def __torch_dispatch__(self, op, types, args=(), options=None):
         options = options or {}
         if op is aten._local_scalar_dense.default and args[0].is_meta:
@@ -51,8 +55,8 @@ class Waits(TorchDispatchMode):
         if op is aten._to_copy.default and options.get("device", args[0].device) != args[0].device:
             if args[0].is_meta:
                 self.found.append("read")
-                threes = torch.full(args[0].shape, 3, dtype=options.get("dtype", args[0].dtype))
-                return self._uploaded.get(args[0], threes).clone()
+                values = self.made_up(args[0].shape, options.get("dtype", args[0].dtype))
+                return self._uploaded.get(args[0], values).clone()
             self.found += [] if options.get("non_blocking") else ["upload"]
             self._uploaded[result := op(*args, **options)] = args[0]
             return result
@@ -71,6 +75,33 @@ class Literals(TorchFunctionMode):
         result = function(*args, **options or {})
         if function in (torch.tensor, torch.Tensor.new_tensor) and result.is_meta:
             self.found.append("upload")
+        return result
+
+
+class Allocations(TorchDispatchMode):
+    """The most bytes that are alive on a device at once, of those allocated in here."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.device, self.alive, self.peak = device, 0, 0
+        self._known = set()
+
+    def _free(self, key, size):
+        self._known.remove(key)
+        self.alive -= size
+
+    def __torch_dispatch__(self, op, types, args=(), options=None):
+        result = op(*args, **options or {})
+        if op.is_view or op._schema.is_mutable:
+            return result
+        for x in tree_leaves(result):
+            if isinstance(x, torch.Tensor) and x.device == self.device:
+                storage = x.untyped_storage()
+                if id(storage) not in self._known:
+                    self._known.add(id(storage))
+                    self.alive += storage.nbytes()
+                    weakref.finalize(storage, self._free, id(storage), storage.nbytes())
+        self.peak = max(self.peak, self.alive)
         return result
 
 

@@ -1,38 +1,15 @@
 """The estimate behind --dry-run, against every tensor that a step allocates."""
 
-import weakref
-
 import pytest
 import torch
 import transformers
-from gpu.meta_card import Waits
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from gpu.meta_card import Allocations, Waits
 
 import fastppo
 from fastppo.commands.dry_run.estimate import Estimate
 from fastppo.config.model import Lora
 from fastppo.model.sizes import Sizes
 from fastppo.train.objectives.experience import Experience
-
-
-class Allocations(TorchDispatchMode):
-    """The most bytes that are alive on a device at once, of those allocated in here."""
-
-    def __init__(self, device):
-        super().__init__()
-        self.device, self.alive, self.peak = device, {}, 0
-
-    def __torch_dispatch__(self, op, types, args=(), options=None):
-        result = op(*args, **options or {})
-        if not (op.is_view or op._schema.is_mutable):
-            for x in tree_leaves(result):
-                if isinstance(x, torch.Tensor) and x.device == self.device:
-                    storage = x.untyped_storage()
-                    self.alive[id(storage)] = storage.nbytes()
-                    weakref.finalize(storage, self.alive.pop, id(storage), None)
-            self.peak = max(self.peak, sum(self.alive.values()))
-        return result
 
 
 def llama(width, inner, layers, heads, vocab):

@@ -80,14 +80,14 @@ def test_a_ppo_step_matches_the_cpu_backend(placed, shallow, base, limit):
 
 
 @pytest.mark.parametrize(
-    ("base", "limit", "pass_tokens", "pasts"),
-    [("int8", 3e-2, 100, False), ("float32", 1e-4, 12, True)],
+    ("variant", "base", "limit", "pass_tokens", "pasts"),
+    [("llama", "int8", 3e-2, 100, False), ("qwen3", "float32", 1e-4, 12, True)],
 )
 def test_a_grpo_step_with_shared_prefixes_matches_the_cpu_backend(
-    placed, tmp_path, monkeypatch, base, limit, pass_tokens, pasts
+    placed, tmp_path, monkeypatch, variant, base, limit, pass_tokens, pasts
 ):
     """In one pass, or with the system turn as a past. With one layer its queries go unused."""
-    folder = tiny.save(tmp_path, num_hidden_layers=2, hidden_size=32, intermediate_size=48)
+    folder = tiny.save(tmp_path, variant, num_hidden_layers=2, hidden_size=32, intermediate_size=48)
     system, *questions = tiny.random_rows(17, 2, 1)
     prompts = [[*system, 3 + i, *x] for i, x in enumerate(questions) for _ in range(2)]
     rollout = prompts, tiny.random_rows(3, 2, 1, 3), [1.0, -2.0, 0.5, 0.0]

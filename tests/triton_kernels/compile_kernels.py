@@ -34,7 +34,7 @@ MATRIX_KERNELS = {
     "grouped_gradient_kernel",
     "grouped_linear_kernel",
     "linear_kernel",
-    "lora_gradient_kernel",
+    "lora_gradients_kernel",
     "paged_attention_kernel",
     "shrink_kernel",
 }

@@ -16,7 +16,7 @@ from fastppo.ops.activation import activation
 from fastppo.ops.attention import attention
 from fastppo.ops.grouped_linear import grouped_linear
 from fastppo.ops.multi_lora_linear import describe, lora_linear
-from fastppo.ops.norm import norm
+from fastppo.ops.norm import norm, norm_of_stream
 from fastppo.ops.paged_attention import new_pages, paged_attention
 from fastppo.ops.router import choose_experts, mix_experts
 from fastppo.reference.attention import AttentionShape, Forest
@@ -103,6 +103,7 @@ def mixture(dtype, tokens, experts=128, top_k=8, out=1536, width=2048, train=Fal
 def between_linears(dtype, kind="silu", center=False, width=WIDTH):
     x, weight = new(4099, width, grad=True), new(width)
     backward(norm(TRITON.kernels, x, weight, weight if center else None, 1e-5, center, dtype))
+    backward(*norm_of_stream(TRITON.kernels, x, weight, None, 1e-5, center, dtype))
     backward(activation(TRITON.kernels, new(4099, 28672, dtype=dtype, grad=True), kind, not center))
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TypedDict
 
+import torch
 from torch import Tensor
 
 from fastppo.backends import kernels_for
@@ -29,12 +30,11 @@ class Head:
     def __call__(self, hidden: Tensor) -> Tensor:
         """float32 logits [rows, vocab], before the soft cap."""
         kernels = kernels_for("multi_lora_linear", self.backend, hidden)
-        zeros = None
         if isinstance(self.weight, HalfWeight):
-            # A linear's result takes its residual's dtype.
-            zeros = hidden.new_zeros((len(hidden), self.weight.shape[0]))
             hidden = hidden.to(self.weight.data.dtype)
-        return lora_linear(kernels, hidden, self.weight, [], self.bias, zeros, self.integer)
+        return lora_linear(
+            kernels, hidden, self.weight, [], self.bias, None, self.integer, torch.float32
+        )
 
     def options(self, temperature: float) -> HeadOptions:
         """The keyword arguments that make the ops from hidden states compute this head."""

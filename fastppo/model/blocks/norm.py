@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastppo.model.blocks.kernels import Kernels
-from fastppo.ops.norm import norm
+from fastppo.ops.norm import norm, norm_of_stream
 
 
 @dataclass(frozen=True)
@@ -22,3 +22,6 @@ class Norm:
 
     def __call__(self, kernels: Kernels, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return norm(kernels.norm, x, self.weight, self.bias, self.eps, self.center, dtype)
+
+    def of_stream(self, kernels: Kernels, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        return norm_of_stream(kernels.norm, x, self.weight, self.bias, self.eps, self.center, dtype)

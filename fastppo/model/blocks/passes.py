@@ -1,7 +1,7 @@
 """The operations that a layer is written in, and the pass that runs them on tensors."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 import torch
@@ -14,8 +14,9 @@ from fastppo.model.blocks.linear import Linear
 from fastppo.model.blocks.norm import Norm
 from fastppo.ops.activation import activation
 from fastppo.ops.grouped_linear import grouped_linear
+from fastppo.ops.multi_lora_linear import is_gpu
 from fastppo.ops.router import choose_experts, mix_experts
-from fastppo.reference.attention import AttentionShape
+from fastppo.reference.attention import AttentionShape, HeadNorms
 from fastppo.reference.grouped_linear import ExpertGroups, group
 
 X = TypeVar("X")
@@ -52,23 +53,44 @@ class Pass(Protocol[X]):
     def add(self, stream: X, x: X, scale: float) -> X: ...
 
 
-@dataclass(frozen=True)
+def _with_the_rotation(norms: Sequence[Norm], shape: AttentionShape) -> HeadNorms | None:
+    """If a GPU can apply them there."""
+    query, key = norms
+    plain = not any(x.center or x.bias is not None or x.weight.requires_grad for x in norms)
+    by_head = len(query.weight) == len(key.weight) == shape.head_dim
+    return HeadNorms(query.weight, key.weight, query.eps) if plain and by_head else None
+
+
+@dataclass
 class TensorPass(Pass[Tensor]):
+    """Of one layer."""
+
     kernels: Kernels
     dtype: torch.dtype
     routes: list[Route]
-    attention: Callable[[AttentionShape, Tensor], Tensor]
+    attention: Callable[[AttentionShape, Tensor, HeadNorms | None], Tensor]
+    _head_norms: HeadNorms | None = None
+    """Those that are left to `attend`."""
+    _streams: dict[Tensor, Tensor] = field(default_factory=dict)
+    """For a stream that a norm has read: the same values, behind that norm in backward."""
 
     def narrow(self, x: Tensor) -> Tensor:
         return x.to(self.dtype)
 
     def norm(self, norm: Norm, x: Tensor, narrow: bool) -> Tensor:
-        return norm(self.kernels, x, self.dtype if narrow else torch.float32)
+        if not narrow:
+            return norm(self.kernels, x, torch.float32)
+        y, self._streams[x] = norm.of_stream(self.kernels, self._streams.get(x, x), self.dtype)
+        return y
 
     def linear(self, linear: Linear, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return linear(self.kernels, x, self.routes, residual)
+        stream = None if residual is None else self._streams.get(residual, residual)
+        return linear(self.kernels, x, self.routes, stream)
 
     def norm_heads(self, norms: Sequence[Norm], shape: AttentionShape, qkv: Tensor) -> Tensor:
+        if is_gpu(self.kernels.attention) and (fused := _with_the_rotation(norms, shape)):
+            self._head_norms = fused
+            return qkv
         *queries_and_keys, values = qkv.tensor_split([shape.k_start, shape.v_start], 1)
         normed = [
             norm(self.kernels, x.reshape(-1, len(norm.weight)).contiguous()).view(x.shape)
@@ -77,7 +99,7 @@ class TensorPass(Pass[Tensor]):
         return torch.cat([*normed, values], 1)
 
     def attend(self, shape: AttentionShape, qkv: Tensor) -> Tensor:
-        return self.attention(shape, qkv)
+        return self.attention(shape, qkv, self._head_norms)
 
     def activate(self, kind: str, gated: bool, x: Tensor) -> Tensor:
         return activation(self.kernels.activation, x, kind, gated)
@@ -91,7 +113,7 @@ class TensorPass(Pass[Tensor]):
         return TensorChoice(self.kernels, self.routes, chosen, shares, group(chosen, shape[1]))
 
     def add(self, stream: Tensor, x: Tensor, scale: float) -> Tensor:
-        return stream + (x if scale == 1 else x.float() * scale)
+        return self._streams.get(stream, stream) + (x if scale == 1 else x.float() * scale)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from fastppo import ranks
 from fastppo.backends import half_dtype
 from fastppo.config.training import UpdateConfig, in_steps
 from fastppo.errors import InputError, TrainingError, first_line
+from fastppo.ops.lora_gradients import gradients_in_place
 from fastppo.train.batching.passes import MicroBatch, Plan
 
 T = TypeVar("T")
@@ -93,8 +94,9 @@ class Optimizer:
         """
         results = []
         for micro in plan.of_rank():
-            loss, result = loss_of(micro)
-            (loss * self._loss_scale).backward()
+            with gradients_in_place():
+                loss, result = loss_of(micro)
+                (loss * self._loss_scale).backward()
             results.append(result)
         return results
 

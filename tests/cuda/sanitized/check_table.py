@@ -12,6 +12,7 @@ from fastppo.check import CASES, Case, layer_calls, run_case, token_calls
 from fastppo.check.runner import TOLERANCE, evaluate, poisoned_outputs
 
 OURS = {case.id: case for case in CASES if case.op in OPS and not case.cpu_only}
+OURS = {name: case for name, case in OURS.items() if "in-place" not in name}  # that is Triton's
 
 
 def reaches_our_kernels(case):

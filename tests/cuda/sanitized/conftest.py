@@ -32,8 +32,10 @@ def _linear_on_the_cpu(x, weight, transposed, integer, bias, residual, loras, y)
         y.copy_(wide)
 
 
-def _lora_gradient_on_the_cpu(low, x, grad):
-    CPU.kernels.lora_gradient(low, x.float(), grad)
+def _gradients_on_the_cpu(products, add):
+    assert not add
+    for low, x, grad in products:
+        CPU.kernels.lora_gradient(low, x.float(), grad)
 
 
 class Emulated:
@@ -46,7 +48,7 @@ class Emulated:
 
     def load(self, mutant):
         module, library = _load(mutant)
-        others = SimpleNamespace(linear=_linear_on_the_cpu, lora_gradient=_lora_gradient_on_the_cpu)
+        others = SimpleNamespace(linear=_linear_on_the_cpu, lora_gradients=_gradients_on_the_cpu)
         self.kernels = CudaKernels(module, SimpleNamespace(kernels=others))
         self.kernels.stream = lambda device: 0
         self.descending = ctypes.c_int.in_dll(library, "emulator_descending")
