@@ -152,9 +152,8 @@ class NinjaBuild(build_ext):
         if SCOPE == "native" and not os.environ.get("FASTPPO_CUDA_ARCHS"):
             found = words_from("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
             archs = [x.replace(".", "") for x in found]
-            if not (
-                cards := [x for x in archs if x.isdecimal() and int(x) >= toolchain["ARCHS"][0]]
-            ):
+            cards = [x for x in archs if x.isdecimal() and int(x) >= toolchain["ARCHS"][0]]
+            if not cards:
                 print("note: no GPU here can use the CUDA kernels; FASTPPO_BUILD=all builds them")
                 return None
             os.environ["FASTPPO_CUDA_ARCHS"] = " ".join(cards)

@@ -119,7 +119,7 @@ class CudaBackend:
         except ModuleNotFoundError:
             self.reason = (
                 "the CUDA kernels were not built: install nvcc 11.7 or later, then reinstall "
-                "fastppo with --no-cache-dir; with -v, pip shows why a build was skipped"
+                "fastppo with FASTPPO_BUILD=all and --no-cache-dir; pip -v shows any failure"
             )
         except ImportError as error:
             self.reason = f"the CUDA kernels do not load ({first_line(error)}): reinstall fastppo"

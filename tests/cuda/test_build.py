@@ -31,9 +31,8 @@ def build(tmp_path):
         if script:
             nvcc.write_text(f"#!/bin/sh\n{script}\n")
             nvcc.chmod(0o755)
-        (tmp_path / "nvidia-smi").write_text(
-            f"#!/bin/sh\n{f'echo {cards}' if cards else 'exit 9'}\n"
-        )
+        listing = f"echo {cards}" if cards else "exit 9"
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{listing}\n")
         (tmp_path / "nvidia-smi").chmod(0o755)
         environment = os.environ | {"CUDACXX": str(nvcc), "FASTPPO_CUDA_ARCHS": archs}
         environment |= {"FASTPPO_BUILD": scope, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
