@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import re
+from typing import Any
 
 log = logging.getLogger("fastppo")
 _SECRET_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD)$", re.I)
@@ -24,6 +25,15 @@ class BackendError(FastppoError, RuntimeError):
 
 class TrainingError(FastppoError, RuntimeError):
     """Training cannot go on. The weights are those of the last good update."""
+
+
+def check_type(name: str, value: object, kind: Any, wanted: str) -> None:
+    """`wanted` says in words what `kind` admits."""
+    if not isinstance(value, kind):
+        found = type(value)
+        package = found.__module__.partition(".")[0]
+        shown = found.__name__ + (f" from {package}" if package != "builtins" else "")
+        raise InputError(f"{name} is of the type {shown}, but must be {wanted}")
 
 
 @functools.cache

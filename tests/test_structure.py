@@ -73,8 +73,9 @@ def test_the_triton_kernels_need_nothing_of_the_package():
     assert not any(imported(x.read_text()) for x in ROOT.glob("kernels/**/*.py"))
 
 
-def test_the_trainers_need_no_reader_and_a_worker_no_torch():
-    assert ("train", "data") not in edges()
+def test_the_trainers_load_no_reader_until_given_a_path_and_a_worker_no_torch():
+    trainers = "".join(source for path, source in SOURCES.items() if path.parts[0] == "train")
+    assert not re.search(r"^from fastppo(\.| import )data", trainers, re.M)
     assert {b for a, b in edges() if a == "guest"} == {"guest", "errors"}
 
 

@@ -11,7 +11,6 @@ from fastppo.check import check_kernels
 from fastppo.commands.eval_tables import Summary, show
 from fastppo.commands.inputs import trust
 from fastppo.commands.inputs.announcing import announce
-from fastppo.commands.inputs.chat import in_template
 from fastppo.commands.inputs.rewards import RewardSpecs
 from fastppo.commands.inputs.stored_policy import StoredPolicy
 from fastppo.commands.inputs.user_files import UserFiles
@@ -20,6 +19,7 @@ from fastppo.config.fields import Row, check_fields, filled, rules_of, setting
 from fastppo.config.model import Machine, Switch
 from fastppo.config.options import EvalSampling
 from fastppo.data import Table, read_prompts
+from fastppo.data.chat import in_template
 from fastppo.errors import InputError, log
 from fastppo.model.multi_adapter import REFERENCE
 from fastppo.model.placement import Base

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from fastppo.commands.dry_run import preview
 from fastppo.commands.inputs.announcing import announce, announce_choices
-from fastppo.commands.inputs.chat import in_template
 from fastppo.commands.inputs.outline import Outline
 from fastppo.commands.inputs.stored_policy import (
     as_trained,
@@ -19,6 +18,7 @@ from fastppo.config.fields import Row, filled, setting
 from fastppo.config.model import Lora, ModelSettings
 from fastppo.config.options import RunOptions
 from fastppo.data import Table, read_examples, read_pairs
+from fastppo.data.chat import in_template
 from fastppo.errors import InputError
 from fastppo.model.multi_adapter import REFERENCE
 from fastppo.runs import paths, resuming

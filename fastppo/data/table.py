@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fastppo.errors import InputError
+from fastppo.errors import InputError, log
 
 Row = dict[str, Any]
 
@@ -37,6 +37,15 @@ class Table:
     unit: str = "row"
     systems: Sequence[str] = field(default=(), repr=False)
     """Each row's system prompt, if the file has a column of them."""
+
+    @property
+    def summary(self) -> str:
+        return f"{self.source}: {len(self.rows):,} rows ({'; '.join(self.notes)})"
+
+    def warn_of_dropped(self) -> None:
+        if self.dropped:
+            reasons = ", ".join(f"{count:,} ({reason})" for reason, count in self.dropped.items())
+            log.warning("%s: rows left out: %s", self.source, reasons)
 
     def place(self, index: int) -> str:
         """Where `rows[index]` came from, such as "prompts.jsonl line 12"."""

@@ -5,24 +5,24 @@ import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from fastppo import hub, ranks
-from fastppo.errors import InputError, warn_once
+from fastppo.errors import InputError, check_type, warn_once
 from fastppo.files import Files, write_files
 from fastppo.memory import keep_freed_memory
-from fastppo.model.adapters.adapter import DEFAULT_RANK, Adapter, HeadKind, new_head, new_pairs
+from fastppo.model.adapters.adapter import DEFAULT_RANK, Adapter, HeadKind, new_head
 from fastppo.model.adapters.full import FullAdapter
 from fastppo.model.device_map import MaxMemory, check_arguments, spread
 from fastppo.model.families import Blueprint, NetworkChoice
 from fastppo.model.generate.loop import ReplyLoop
 from fastppo.model.generate.routing import generate_routed
 from fastppo.model.generate.sampling import Generation, Sampling, Turns, request_for, uniforms
-from fastppo.model.io import full_format, peft_format, pretrained, saved
+from fastppo.model.io import full_format, new_lora, peft_format, pretrained, saved
 from fastppo.model.io.base_files import BaseFiles
 from fastppo.model.io.checkpoint import Checkpoint
 from fastppo.model.network import Network
@@ -33,7 +33,10 @@ from fastppo.model.scoring import AdapterOutput, Layout, score
 from fastppo.model.sizes import without_weights
 from fastppo.ops.multi_lora_linear import Activations
 from fastppo.text import Prompt, Stops, Text, Variables, load_tokenizer
-from fastppo.text.tokens import token_list
+from fastppo.text.tokens import as_prompts, token_list
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
 
 REFERENCE = "reference"
 """The one name that needs no adapter: until one is loaded under it, it is the bare base."""
@@ -105,6 +108,7 @@ class MultiAdapterModel(nn.Module):
         `network` is the fused decoder, or the generic one on transformers' modules; "auto" is the
         first where it can be. `trust_remote_code` lets a model that transformers lacks run its own.
         """
+        check_type("name", name, str | os.PathLike, "a name on the Hub or a folder")
         name = os.fspath(name)
         check_arguments(device_map, max_memory, device)
         placement = Placement(base, resolve_device(device), activations, backend, kv_dtype=kv_dtype)
@@ -146,6 +150,7 @@ class MultiAdapterModel(nn.Module):
         network: NetworkChoice = "auto",
     ) -> "MultiAdapterModel":
         """A model with random weights, from a transformers config: for benchmarks and tests."""
+        check_type("config", config, PretrainedConfig, "a config of transformers")
         placement = Placement(base, resolve_device(device), activations, backend)
         blueprint = checked_blueprint(config, network, placement.on_cpu_kernels)
         shapes = dict(without_weights(blueprint).named_parameters())  # tied ones once
@@ -207,23 +212,24 @@ class MultiAdapterModel(nn.Module):
     def add_adapter(
         self,
         name: str,
-        rank: int = DEFAULT_RANK,
+        rank: "int | Literal['all-linear'] | LoraConfig" = DEFAULT_RANK,
         *,
         alpha: float | None = None,
-        targets: Sequence[str] | None = None,
-        head: HeadKind = "value",
+        targets: str | Sequence[str] | None = None,
+        head: HeadKind | None = None,
         seed: int | None = None,
         lora: bool = True,
     ) -> Adapter:
         """A trainable adapter that starts as no change. head="score" makes a reward model.
 
         `alpha` defaults to twice the rank, and `targets` to every linear but the output head,
-        routers and experts.
+        routers and experts, which is "all-linear". PEFT's `LoraConfig` can stand for all three.
         Without `lora` it is a float32 copy of the whole base, and every weight of it is trained.
         """
+        check_type("name", name, str, 'a text, as in add_adapter("policy", config)')
         generator = None if seed is None else torch.Generator().manual_seed(seed)
         if not lora:
-            if (rank, alpha, targets, head) != (DEFAULT_RANK, None, None, "value"):
+            if (rank, alpha, targets, head or "value") != (DEFAULT_RANK, None, None, "value"):
                 raise InputError(
                     "without LoRA an adapter is a whole policy; drop its other options"
                 )
@@ -233,11 +239,12 @@ class MultiAdapterModel(nn.Module):
                     "use the base float32 or bfloat16"
                 )
             return self._register(name, self._whole_copy())
-        alpha = 2 * rank if alpha is None else alpha
-        shapes = self.network.shapes | (self.network.mixture_shapes if targets else {})
-        pairs = self.network.place(new_pairs(shapes, rank, alpha, targets, generator))
-        weight = new_head(self.network.width, head, generator).to(self.device)
-        return self._register(name, Adapter(pairs, head, weight, torch.zeros(())))
+        model_type = self.blueprint.text_config.model_type
+        pairs = new_lora.pairs_for(self.network, model_type, rank, alpha, targets, generator)
+        kind = head or ("score" if getattr(rank, "task_type", None) == "SEQ_CLS" else "value")
+        weight = new_head(self.network.width, kind, generator).to(self.device)
+        adapter = Adapter(self.network.place(pairs), kind, weight, torch.zeros(()))
+        return self._register(name, adapter)
 
     def _whole_copy(self) -> FullAdapter:
         weight = new_head(self.network.width, "value", None).to(self.device)
@@ -256,6 +263,7 @@ class MultiAdapterModel(nn.Module):
         A run's folder stands for its last policy.
         `any_base` accepts one made for another model of this shape.
         """
+        check_type("folder", folder, str | os.PathLike, "the path of a saved adapter")
         path = saved.adapter_in(Path(folder))
         adapter: Adapter
         if peft_format.read_settings(path)[1].get("full"):
@@ -356,6 +364,8 @@ class MultiAdapterModel(nn.Module):
         Tokens that rows begin with alike are computed once; with `prefix` the trainers carry that
         across their micro-batches.
         """
+        check_type("input_ids", input_ids, Tensor, "a tensor, [batch, length]")
+        check_type("attention_mask", attention_mask, Tensor | None, "a tensor, [batch, length]")
         names = [adapters] if isinstance(adapters, str) else list(adapters)
         if not names:
             raise InputError("adapters is empty; name at least one")
@@ -369,7 +379,7 @@ class MultiAdapterModel(nn.Module):
 
     def generate(
         self,
-        prompts: Sequence[Prompt] | Tensor,
+        prompts: Prompt | Sequence[Prompt],
         adapter: str | Sequence[str | None] | None = "policy",
         max_new_tokens: int | Sequence[int] = 64,
         *,
@@ -387,6 +397,7 @@ class MultiAdapterModel(nn.Module):
     ) -> Generation:
         """Samples a reply to each prompt: text, a conversation, or token ids without padding.
 
+        One prompt by itself is a batch of one.
         Each row has its own random stream, from `seed` and its index, or from its entry in a list
         of seeds. A reply ends at an end token, or with the token that completes a `stop` string.
         `adapter` and `max_new_tokens` may each be a list, with one for each row.
@@ -395,7 +406,7 @@ class MultiAdapterModel(nn.Module):
         `chat_template_kwargs`, which may hold "tools", go to the template of each conversation.
         A `temperature` of 0 is greedy. `turns` lets a reply go on after its end, as with tools.
         """
-        given = [prompts] if isinstance(prompts, str) else prompts
+        given = as_prompts(prompts)
         routed = self._policies(adapter, len(given))
         ids = [self.text.encode(prompt, chat_template_kwargs) for prompt in given]
         if not ids or not all(ids) or batch_size < 1:

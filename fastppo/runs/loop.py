@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from fastppo.config.fields import Row
 from fastppo.config.options import RunOptions
-from fastppo.errors import log
+from fastppo.errors import check_type, log
 from fastppo.run_files import BEST, METRICS
 from fastppo.runs.folder import RunFolder
 from fastppo.runs.reporter import Reporter
@@ -22,6 +22,7 @@ OnStep = Callable[..., object]
 def take_steps(
     going: Callable[[], bool], step: Callable[[], Step], on_step: OnStep | None
 ) -> list[dict[str, float]]:
+    check_type("on_step", on_step, Callable | None, "a function; give a folder as out=")
     history = []
     while going():
         metrics, details, _ = step()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from fastppo.errors import InputError, log
+from fastppo.errors import InputError, check_type, log
 from fastppo.text.template import Messages, Variables, as_messages, is_conversation, variables_of
 from fastppo.text.tokens import Prompt, Text
 from fastppo.text.turns import NextTurn
@@ -169,6 +169,7 @@ class Encoder:
         counts = Counter[str]()
         for index, row in enumerate(rows):
             try:
+                check_type("the row", row, Mapping, "a mapping from columns to values")
                 kept += encode(row, counts)
             except InputError as error:
                 raise InputError(f"{place(index)}: {error}") from error

@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeGuard, TypeVar
 
@@ -144,6 +145,8 @@ class Template:
 
     def render(self, messages: Messages, variables: Variables, *, open_turn: bool) -> str:
         """With `open_turn`, the text ends where the assistant starts to write."""
+        if odd := [x for x in messages if not isinstance(x, Mapping) or "role" not in x]:
+            raise InputError(f"a message is {reprlib.repr(odd[0])}, but needs a role and content")
         tokenizer = self._required()
         check_variables(variables)
         failures = []

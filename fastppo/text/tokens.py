@@ -1,7 +1,11 @@
 """Text to token ids and back."""
 
-from collections.abc import Sequence
+import operator
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from tokenizers.models import WordLevel
@@ -9,7 +13,7 @@ from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from fastppo import hub
-from fastppo.errors import InputError, first_line, warn_once
+from fastppo.errors import InputError, check_type, first_line, warn_once
 from fastppo.text.template import (
     Messages,
     Rendered,
@@ -58,6 +62,27 @@ def token_list(tokens: ListedTokens) -> list[int]:
     if tokens is None:
         return []
     return [tokens] if isinstance(tokens, int) else list(tokens)
+
+
+def as_prompts(given: Prompt | Iterable[Prompt]) -> list[Prompt]:
+    """One prompt is a list of one."""
+    if isinstance(given, str):
+        return [given]
+    if isinstance(given, Mapping) or not isinstance(given, Iterable):
+        check_type("prompts", given, list, "a list of texts, conversations or lists of token ids")
+    listed: list[Any] = given.tolist() if isinstance(given, Tensor) else list(given)
+    is_one = is_conversation(listed) or (listed and isinstance(listed[0], Integral))
+    return [listed] if is_one else listed
+
+
+def _as_ids(prompt: Any) -> list[int]:
+    if isinstance(prompt, Tensor):
+        return prompt.tolist()
+    with suppress(TypeError):
+        return list(map(operator.index, prompt))
+    raise InputError(
+        f"a prompt is {reprlib.repr(prompt)}, but must be a text, a list of messages or token ids"
+    )
 
 
 class _Frame(NamedTuple):
@@ -210,7 +235,7 @@ class Text:
     ) -> list[int]:
         """Of a text that has over `most` tokens, only its first few and over `most` of its last."""
         if not isinstance(prompt, str) and not is_conversation(prompt):
-            return prompt.tolist() if isinstance(prompt, Tensor) else list(map(int, prompt))  # type: ignore[arg-type]
+            return _as_ids(prompt)
         text = self.render(prompt, variables)
         framed = not isinstance(text, Rendered)
         if most and (size := self.overlong_end(text, most)):

@@ -7,13 +7,14 @@ from dataclasses import asdict
 from fastppo.config.defaults import JobTraits, settled
 from fastppo.config.options import EvalSampling
 from fastppo.config.training import PPOConfig
-from fastppo.errors import TrainingError
+from fastppo.errors import TrainingError, check_type
 from fastppo.model import MultiAdapterModel
 from fastppo.train import roles
 from fastppo.train import state as states
 from fastppo.train.batching.batches import mini_batches, prompt_batches
 from fastppo.train.batching.memory import memory_limit
 from fastppo.train.batching.prompts import SAMPLING, PromptLimits, PromptRow, seed_for
+from fastppo.train.batching.rows import Rows, rows_of
 from fastppo.train.control import ScoreControl
 from fastppo.train.kernels import settle_kernels
 from fastppo.train.monitor import metrics
@@ -52,10 +53,10 @@ class PPOAlgorithm:
         sampler: Sampler | None = None,
         environment: Factories | None = None,
     ) -> None:
+        config = roles.config_for(model, config, PPOConfig)
         roles.check_policy(model, policy)
         settle_kernels(model, policy, generates=True)
         self.model, self.policy = model, policy
-        config = config or PPOConfig()
         job = JobTraits.on(model, episodes=environment is not None)._replace(
             learned_reward=is_learned(model, reward, environment is not None),
             calibrated=is_calibrated(model, reward),
@@ -90,6 +91,7 @@ class PPOAlgorithm:
 
     def rollout(self, prompts: Sequence[PromptRow]) -> ScoredRollout:
         """Samples replies and scores them. Every rank gives all the prompts, and gets them all."""
+        prompts = rows_of(prompts, "prompts", self.model.text)
         seed = self.sampling_seed
         if self.config.resample_flat_groups:
             rollout = without_flat_groups(self._draw, prompts, seed, self.config, self.control)
@@ -112,6 +114,7 @@ class PPOAlgorithm:
 
     def step(self, rollout: Rollout) -> dict[str, float]:
         """Learns from a batch of replies, and returns the step's metrics."""
+        check_type("rollout", rollout, Rollout, "a Rollout, as from trainer.rollout(prompts)")
         config, learner = self.config, self.learner
         rollout = self.scorer.whole(rollout, self.policy)
         group_size = self.objective.needs.replies_a_prompt
@@ -147,7 +150,7 @@ class PPOAlgorithm:
 
     def evaluate(
         self,
-        prompts: Sequence[PromptRow],
+        prompts: Rows,
         adapter: str | None = None,
         *,
         samples: int = 1,
@@ -162,6 +165,7 @@ class PPOAlgorithm:
         reply passes with `pass_score` or more from the reward `pass_reward`, by default the first.
         """
         attempts = EvalSampling(samples, temperature, min_p, pass_score, pass_reward)
+        prompts = rows_of(prompts, "prompts", self.model.text)
         self.limits.check(self.model.text, prompts)
         found = evaluate(self.sampler, self.scorer, prompts, adapter or self.policy, attempts)
         return {f"eval/{key}": value for key, value in found.summary().items()}

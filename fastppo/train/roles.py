@@ -1,10 +1,13 @@
 """Who takes part in a step beside the policy: the critic, and a teacher."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
-from fastppo.errors import InputError
+from fastppo.errors import InputError, check_type
 from fastppo.model import MultiAdapterModel
 from fastppo.model.multi_adapter import REFERENCE
+
+Config = TypeVar("Config")
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,14 @@ def _check_same_tokens(model: MultiAdapterModel, other: MultiAdapterModel, part:
             f"the {part} {other.name} reads each of the policy's tokens, "
             f"so it needs the tokenizer and the device of {model.name}"
         )
+
+
+def config_for(model: object, config: Config | None, kind: type[Config]) -> Config:
+    """Checks a trainer's first two arguments."""
+    check_type("model", model, MultiAdapterModel, "a MultiAdapterModel; use its from_pretrained")
+    config = kind() if config is None else config
+    check_type("config", config, kind, f"a fastppo.{kind.__name__}")
+    return config
 
 
 def check_policy(model: MultiAdapterModel, policy: str) -> None:

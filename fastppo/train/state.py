@@ -9,7 +9,7 @@ from copy import deepcopy
 import torch
 from torch import Tensor
 
-from fastppo.errors import InputError
+from fastppo.errors import InputError, check_type
 from fastppo.model import MultiAdapterModel
 from fastppo.model.adapters.adapter import Adapter
 from fastppo.runs.checkpoint import State
@@ -54,10 +54,15 @@ def restore_weights(
         weight.copy_(stored[name])
 
 
+def check_state(state: object) -> None:
+    check_type("state", state, Mapping, "what state_dict gave; for a run's folder, use resume=True")
+
+
 def restore(
     model: MultiAdapterModel, adapters: Mapping[str, Adapter], optimizer: Optimizer, state: State
 ) -> None:
     """Changes nothing unless the state fits."""
+    check_state(state)
     if state.get("fingerprint") != model.origin.fingerprint:
         raise _misfit(model)
     if model.origin.corners.differ_from(state.get("linears")):

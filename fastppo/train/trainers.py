@@ -1,7 +1,7 @@
 """The trainers that users hold: each algorithm with a `train` that drives it through the loop."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,7 +21,9 @@ from fastppo.runs.tracking import check_trackers
 from fastppo.runs.training import Training
 from fastppo.text import is_conversation
 from fastppo.text.examples import Example, PreferencePair
-from fastppo.train.batching.prompts import PromptRow, columns_of, prompt_of
+from fastppo.text.template import as_messages
+from fastppo.train.batching.prompts import columns_of, prompt_of
+from fastppo.train.batching.rows import Rows, rows_of
 from fastppo.train.jobs.policy import PolicyTraining, PromptSplit, RewardTraits
 from fastppo.train.jobs.supervised import SupervisedTraining, hold_out_choices, prompts_of
 from fastppo.train.ppo import PPOAlgorithm
@@ -86,21 +88,24 @@ class PPOTrainer(PPOAlgorithm):
 
     def train(
         self,
-        prompts: Sequence[PromptRow],
+        prompts: Rows,
         on_step: OnStep | None = None,
         *,
         out: Out = None,
         resume: bool = False,
-        eval_rows: Sequence[PromptRow] | None = None,
+        eval_rows: Rows | None = None,
         **options: Any,
     ) -> History:
         """Runs up to `config.steps`, and returns each step's metrics.
 
+        A path as `prompts` or `eval_rows` is read as `fastppo train` reads it.
         `on_step(metrics, rollout)` follows each step, and ends the training by returning True.
         With `out`, this is the run that `fastppo train` makes there: it holds prompts out, unless
         there are `eval_rows`. `options` are that command's flags for it, such as `save_every`.
         """
         model = self.model
+        prompts = rows_of(prompts, "prompts", model.text)
+        eval_rows = None if eval_rows is None else rows_of(eval_rows, "prompts", model.text)
         for rows in (prompts, *([] if eval_rows is None else [eval_rows])):
             self.limits.check(model.text, rows)
             if not self.sampler.adds_columns:
@@ -125,7 +130,7 @@ class PPOTrainer(PPOAlgorithm):
         call = _Call.on(
             model,
             self.policy,
-            chat_template=is_conversation(prompt_of(prompts[0])),
+            chat_template=is_conversation(as_messages(prompt_of(prompts[0]))),
             out=folder.path,
             resume=resume,
             options=split.options,
@@ -146,37 +151,38 @@ def _options(kind: type[Options], given: Mapping[str, Any]) -> Options:
 class _TrainsOnRows(AdapterAlgorithm[Item]):
     def train(
         self,
-        rows: Iterable[Mapping[str, Any]],
+        rows: Rows,
         on_step: OnStep | None = None,
         *,
         out: Out = None,
         resume: bool = False,
-        eval_rows: Iterable[Mapping[str, Any]] | None = None,
+        eval_rows: Rows | None = None,
         **options: Any,
     ) -> History:
         """Makes all the updates, and returns each one's metrics. A reward is then ready for PPO.
 
         `on_step(metrics)` and the other arguments are as in `PPOTrainer.train`.
         """
+        given = (rows, *([] if eval_rows is None else [eval_rows]))
+        tables = [list(rows_of(x, self.takes, self.model.text)) for x in given]
         if out is None:
-            items = self.encode(rows)
+            items = self.encode(tables[0])
             training = SupervisedTraining(self, items, (), Reporter())
             history = _in_memory(training, on_step, resume, eval_rows is not None, options)
             self.finish(items)
             return history
 
         folder = RunFolder(Path(out), is_adapter=True)
-        tables = [list(x) for x in (rows, eval_rows) if x is not None]
         encoded = list(map(self.encode, tables))
         prompts = prompts_of(tables[0])
         begun = resuming.as_begun(_options(RunOptions, options), folder, resume)
         chosen = filled(begun, hold_out_choices(begun, prompts, given=len(tables) > 1))
         training = SupervisedTraining.splitting(self, encoded, chosen, Reporter())
-        first = tables[0][0]
+        first = as_messages(tables[0][0].get("prompt"))
         call = _Call.on(
             self.model,
             self.adapters[0],
-            chat_template=not isinstance(first.get("prompt"), str) or not first["prompt"],
+            chat_template=not isinstance(first, str) or not first,
             out=folder.path,
             resume=resume,
             options=chosen,

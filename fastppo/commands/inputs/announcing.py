@@ -5,16 +5,13 @@ from typing import Any
 
 from fastppo.config.fields import flatten
 from fastppo.data import Table
-from fastppo.errors import log
 from fastppo.runs.reporter import Reporter
 from fastppo.text import Text
 
 
 def announce(table: Table, reporter: Reporter) -> Table:
-    reporter.say(f"{table.source}: {len(table.rows):,} rows ({'; '.join(table.notes)})")
-    if table.dropped:
-        reasons = ", ".join(f"{count:,} ({reason})" for reason, count in table.dropped.items())
-        log.warning("%s: rows left out: %s", table.source, reasons)
+    reporter.say(table.summary)
+    table.warn_of_dropped()
     return table
 
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from fastppo import ranks
 from fastppo.commands.dry_run import preview
 from fastppo.commands.inputs.announcing import announce, announce_choices
-from fastppo.commands.inputs.chat import in_template
 from fastppo.commands.inputs.outline import Outline
 from fastppo.commands.inputs.rewards import LoadClassifier
 from fastppo.commands.inputs.stored_policy import StoredPolicy, as_trained, revision_for
@@ -19,6 +18,7 @@ from fastppo.commands.train.settings import TrainSettings
 from fastppo.config.defaults import JobTraits, settled
 from fastppo.config.fields import Row, filled
 from fastppo.data import Table, read_prompts, read_texts
+from fastppo.data.chat import in_template
 from fastppo.model import MultiAdapterModel
 from fastppo.runs import paths, resuming
 from fastppo.runs.folder import RunFolder

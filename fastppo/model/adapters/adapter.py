@@ -14,6 +14,7 @@ from fastppo.weights import Weight
 AnyNetwork = TypeVar("AnyNetwork")
 
 DEFAULT_RANK = 16
+ALL_LINEAR = "all-linear"
 MOST_RANK = 16_384
 """The width of the largest models. No change of a layer has a higher rank than its width."""
 HeadKind = Literal["value", "score", "critic"]
@@ -102,8 +103,10 @@ class Adapter(nn.Module):
 
 def matching(names: Iterable[str], targets: str | Sequence[str]) -> list[str]:
     """As in PEFT: a list holds endings of module names, and a string is a regular expression."""
+    if ALL_LINEAR in ([targets] if isinstance(targets, str) else targets):
+        return list(names)
     if isinstance(targets, str):
-        return [name for name in names if targets == "all-linear" or re.fullmatch(targets, name)]
+        return [name for name in names if re.fullmatch(targets, name)]
     return [name for name in names if any(f".{name}".endswith(f".{end}") for end in targets)]
 
 
@@ -123,14 +126,13 @@ def new_pairs(
     if rank < 1 or not 0 < alpha < math.inf:
         raise InputError(f"the LoRA rank is {rank} and alpha is {alpha}, but both must be above 0")
     check_rank(rank)
-    targets = [targets] if isinstance(targets, str) else targets
     for target in targets or ():
         if not matching(shapes, [target]):
             ends = (re.sub(r".*\.(?!weight$)", "", name) for name in shapes)
             known = ", ".join(dict.fromkeys(ends))
             raise InputError(f"the LoRA target {target!r} matches no layer; this model has {known}")
     pairs = {}
-    for name in matching(shapes, targets or "all-linear"):
+    for name in matching(shapes, targets or ALL_LINEAR):
         *stack, out, width = shapes[name]
         down = (2 * torch.rand(*stack, rank, width, generator=generator) - 1) / math.sqrt(width)
         pairs[name] = Pair(down, torch.zeros(*stack, rank, out), alpha / rank)

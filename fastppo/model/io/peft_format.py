@@ -182,15 +182,21 @@ def read_settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
             "save the adapter with safe_serialization=True"
         )
     config = _read(folder / CONFIG)
+    if key := beyond_lora(config):
+        raise InputError(
+            f"the adapter in {folder} sets {key}={config[key]!r}, which fastppo does not compute; "
+            "use a plain LoRA adapter, or merge this one into its base"
+        )
+    return config, notes
+
+
+def beyond_lora(config: dict[str, Any]) -> str | None:
+    """The first of PEFT's options that makes it more than plain LoRA."""
     plain = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": _PLAIN_INITS}
     for key, value in config.items():
-        computed = value in plain[key] if key in plain else not value or key in _UNDERSTOOD
-        if not computed:
-            raise InputError(
-                f"the adapter in {folder} sets {key}={value!r}, which fastppo does not compute; "
-                "use a plain LoRA adapter, or merge this one into its base"
-            )
-    return config, notes
+        if not (value in plain[key] if key in plain else not value or key in _UNDERSTOOD):
+            return key
+    return None
 
 
 def calibration_in(folder: Path) -> Calibration | None:
@@ -264,10 +270,14 @@ def check_origin(folder: Path, adapter: Adapter, origin: Origin, any_base: bool)
         )
 
 
-def _scale(config: dict[str, Any], name: str, rank: int) -> float:
-    patterns = config.get("alpha_pattern") or {}
-    matches = (alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", name))
-    alpha = next(matches, config.get("lora_alpha", 8))
+def by_pattern(patterns: dict[str, Any] | None, name: str, default: Any) -> Any:
+    """What PEFT's `rank_pattern` or `alpha_pattern` gives a module."""
+    matches = (x for key, x in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", name))
+    return next(matches, default)
+
+
+def scale_of(config: dict[str, Any], name: str, rank: int) -> float:
+    alpha = by_pattern(config.get("alpha_pattern"), name, config.get("lora_alpha", 8))
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
@@ -291,7 +301,7 @@ def read_adapter(folder: Path, base: Network, origin: Origin) -> Adapter:
             continue
         if down is None or up is None or (down.shape[1:], up.shape) != ((inner,), (out, len(down))):
             raise _other_base(folder, named, origin, f"{name} has another shape")
-        pairs[name] = Pair(down, up.T, _scale(config, name, len(down)))
+        pairs[name] = Pair(down, up.T, scale_of(config, name, len(down)))
     parameters = base.mixture_shapes
     for target in config.get("target_parameters") or []:
         if not matching(parameters, [target]):
@@ -301,10 +311,10 @@ def read_adapter(folder: Path, base: Network, origin: Origin) -> Adapter:
             )
     if not config.get("target_parameters"):
         for mixture in base.mixture_weights:
-            if pair := take_modules(tensors, mixture, partial(_scale, config)):
+            if pair := take_modules(tensors, mixture, partial(scale_of, config)):
                 pairs[mixture.name] = pair
     for name, (down, up) in take_parameters(tensors, parameters).items():
-        pairs[name] = Pair(down, up, _scale(config, name, down.shape[-2]))
+        pairs[name] = Pair(down, up, scale_of(config, name, down.shape[-2]))
     pairs = base.place(pairs)
 
     score = tensors.pop(_SCORE, None)
@@ -313,7 +323,7 @@ def read_adapter(folder: Path, base: Network, origin: Origin) -> Adapter:
             raise _other_base(folder, named, origin, f"there is no layer for {key}")
     whole, factors = read_extras(folder, tensors, config.get("modules_to_save") or [], base)
     for name, (a, b) in factors.items():
-        pairs[name] = Pair(a.to(base.device), b.T.to(base.device), _scale(config, name, len(a)))
+        pairs[name] = Pair(a.to(base.device), b.T.to(base.device), scale_of(config, name, len(a)))
     if not pairs:
         raise InputError(f"the adapter in {folder} holds no LoRA weights; save it again")
     if config.get("ensure_weight_tying") and (whole or factors):

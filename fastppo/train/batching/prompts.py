@@ -1,7 +1,7 @@
 """The prompts of a run: checked up front, tokenised when drawn, in an order set by the seed."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,7 +73,7 @@ class PromptLimits(NamedTuple):
         """Refuses prompts that leave no room for a reply, and counts those that will be cut."""
         place = place or "prompt {}".format
         room = self.context - self.max_new_tokens
-        if isinstance(rows, str) or len(rows) == 0:
+        if len(rows) == 0:
             raise InputError("there are no prompts; give a list with at least one")
         if room < (self.max_prompt_tokens or 1):
             raise InputError(
@@ -125,8 +125,8 @@ class PromptLimits(NamedTuple):
         if isinstance(prompt, str):
             return len(prompt.encode(errors="replace")) + _ADDED_TOKENS if prompt.strip() else 0
         if not is_conversation(prompt):
-            return len(prompt)
-        if variables_of(row, None) or any(x.keys() != _PLAIN_FIELDS for x in prompt):
+            return len(prompt if isinstance(prompt, Sized) else text.encode(prompt))
+        if variables_of(row, None) or any(set(x) != _PLAIN_FIELDS for x in prompt):
             return len(self.render(text, row).encode(errors="replace"))
         roles = tuple(message["role"] for message in prompt)
         if roles not in overheads:

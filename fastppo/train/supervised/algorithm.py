@@ -18,6 +18,7 @@ from fastppo.text.examples import Encoder, Place, Row
 from fastppo.train import state as states
 from fastppo.train.batching.passes import Load, MicroBatch, Plan
 from fastppo.train.batching.prompts import Order
+from fastppo.train.batching.rows import RowKind, Rows, rows_of
 from fastppo.train.kernels import settle_kernels
 from fastppo.train.monitor.probes import Probe
 from fastppo.train.update.optimizer import Optimizer, schedule_factor
@@ -30,6 +31,7 @@ class AdapterAlgorithm(Generic[Item]):
     """Trains one adapter, or several side by side, on rows that it encodes as items."""
 
     command: str
+    takes: RowKind = "pairs"
     model: MultiAdapterModel
     config: SFTConfig
     encoder: Encoder
@@ -64,8 +66,8 @@ class AdapterAlgorithm(Generic[Item]):
         """Figures for items that are held out, with "eval/loss"."""
         raise NotImplementedError
 
-    def evaluate(self, rows: Iterable[Row]) -> dict[str, float]:
-        return self.measure(self.encode(rows))
+    def evaluate(self, rows: Rows) -> dict[str, float]:
+        return self.measure(self.encode(rows_of(rows, self.takes, self.model.text)))
 
     def probe(self, items: Sequence[Item]) -> list[Probe]:
         """What a reward pays for junk."""

@@ -17,7 +17,8 @@ from fastppo.model.multi_adapter import REFERENCE
 from fastppo.model.prefix import Prefix
 from fastppo.text.examples import PreferencePair
 from fastppo.train.batching.sequences import Sequences
-from fastppo.train.state import State
+from fastppo.train.roles import config_for
+from fastppo.train.state import State, check_state
 from fastppo.train.supervised.pairs import PairAlgorithm, measure_scores, wins
 
 
@@ -44,7 +45,7 @@ class DPOAlgorithm(PairAlgorithm):
     def __init__(
         self, model: MultiAdapterModel, config: DPOConfig | None = None, adapter: str = "policy"
     ) -> None:
-        config = config or DPOConfig()
+        config = config_for(model, config, DPOConfig)
         self.reference = model.adapters.get(REFERENCE)
         if adapter == REFERENCE or (self.reference and self.reference.kind != "value"):
             raise InputError(f"DPO's {REFERENCE!r} must be a policy other than the trained one")
@@ -107,6 +108,7 @@ class DPOAlgorithm(PairAlgorithm):
         return super().state_dict(copy) | {REFERENCE: self._reference_sum}
 
     def load_state_dict(self, state: State) -> None:
+        check_state(state)
         if state.get(REFERENCE) != self._reference_sum:
             raise InputError(
                 "the reference is not the one that this state was trained against; "

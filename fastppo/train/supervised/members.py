@@ -12,7 +12,8 @@ from fastppo.model import MultiAdapterModel
 from fastppo.text.examples import Place, PreferencePair, Row
 from fastppo.train.monitor.probes import Probe
 from fastppo.train.rewards import Ensemble
-from fastppo.train.state import State
+from fastppo.train.roles import config_for
+from fastppo.train.state import State, check_state
 from fastppo.train.supervised.algorithm import AdapterAlgorithm
 from fastppo.train.supervised.pairs import measure_scores
 from fastppo.train.supervised.reward_model import RewardAlgorithm, probe_on_pairs
@@ -31,7 +32,7 @@ class EnsembleAlgorithm(AdapterAlgorithm[PreferencePair]):
         self, model: MultiAdapterModel, config: RewardConfig | None, adapters: Sequence[str]
     ) -> None:
         self.model = model
-        self.config = config = config or RewardConfig()
+        self.config = config = config_for(model, config, RewardConfig)
         self.ensemble = Ensemble(adapters)
         self.members = [
             RewardAlgorithm(model, replace(config, seed=member_seed(config.seed, index)), name)
@@ -87,6 +88,7 @@ class EnsembleAlgorithm(AdapterAlgorithm[PreferencePair]):
         return state
 
     def load_state_dict(self, state: State) -> None:
+        check_state(state)
         for index, member in enumerate(self.members):
             start = f"{index}/"
             own = {

@@ -20,6 +20,7 @@ from fastppo.train.batching.sequences import Sequences
 from fastppo.train.monitor.evaluation import probe_reward
 from fastppo.train.monitor.probes import Probe
 from fastppo.train.rewards import Rewards, Source
+from fastppo.train.roles import config_for
 from fastppo.train.samplers import LocalSampler
 from fastppo.train.scorer import Scorer
 from fastppo.train.supervised.junk import junk_pairs, parting
@@ -45,7 +46,7 @@ class RewardAlgorithm(PairAlgorithm):
     def __init__(
         self, model: MultiAdapterModel, config: RewardConfig | None = None, adapter: str = "reward"
     ) -> None:
-        super().__init__(model, config or RewardConfig(), adapter, "score")
+        super().__init__(model, config_for(model, config, RewardConfig), adapter, "score")
 
     def finish(self, items: Sequence[PreferencePair]) -> None:
         """Centres and calibrates the scores, and freezes the adapter, ready for PPO."""

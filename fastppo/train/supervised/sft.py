@@ -13,6 +13,7 @@ from fastppo.model.prefix import Prefix
 from fastppo.text.examples import Example, Place, Row
 from fastppo.train.batching.passes import Load
 from fastppo.train.batching.sequences import Sequences
+from fastppo.train.roles import config_for
 from fastppo.train.supervised.algorithm import SupervisedAlgorithm
 
 
@@ -20,11 +21,12 @@ class SFTAlgorithm(SupervisedAlgorithm[Example]):
     """Rows hold "messages", or a "prompt" and a "reply"; perhaps also "tools"."""
 
     command = "sft"
+    takes = "examples"
 
     def __init__(
         self, model: MultiAdapterModel, config: SFTConfig | None = None, adapter: str = "sft"
     ) -> None:
-        super().__init__(model, config or SFTConfig(), adapter, "value")
+        super().__init__(model, config_for(model, config, SFTConfig), adapter, "value")
 
     def encode(self, rows: Iterable[Row], place: Place | None = None) -> list[Example]:
         return self.encoder.examples(rows, place)

@@ -3,8 +3,7 @@
 import re
 from dataclasses import replace
 
-from fastppo.config.fields import Row
-from fastppo.data import Table
+from fastppo.data.table import Row, Table
 from fastppo.errors import log
 from fastppo.text import Text
 from fastppo.text.template import UserTurn
