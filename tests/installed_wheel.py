@@ -40,7 +40,8 @@ def main(wheel, *requirements):
             command = [f"{programs}/{program}", *arguments]
             return subprocess.run(command, cwd=home, env=environment, check=True, **options)
 
-        run("pip", "install", "--quiet", "--no-compile", Path(wheel).resolve(), *requirements)
+        needed = "pytest", *requirements  # tiny.py imports it
+        run("pip", "install", "--quiet", "--no-compile", Path(wheel).resolve(), *needed)
         run("python", "-c", FURNISH)
         for line in COMMANDS:
             run("fastppo", *line.split())

@@ -22,13 +22,31 @@ from fastppo.train.state import State, check_state
 from fastppo.train.supervised.pairs import PairAlgorithm, measure_scores, wins
 
 
-def preference_loss(log_ratios: Tensor, lengths: Tensor, config: DPOConfig) -> Tensor:
-    """Each pair's. Both are [pairs, chosen and rejected], and the log-ratios are summed."""
+def preference_loss(log_ratios: Tensor, pairs: Sequence[PreferencePair], config: DPOConfig) -> Tensor:
+    """Each pair's. `log_ratios` are the replies' sums, [pairs, chosen and rejected]."""
     if config.loss == "ipo":
-        chosen, rejected = (log_ratios / lengths.clamp_min(1)).unbind(1)
+        lengths = torch.tensor([[len(x.chosen), len(x.rejected)] for x in pairs]).clamp_min(1)
+        chosen, rejected = (log_ratios / to_device(lengths, log_ratios.device)).unbind(1)
         return (chosen - rejected - 1 / (2 * config.beta)).square()
     chosen, rejected = log_ratios.unbind(1)
     return -F.logsigmoid(config.beta * (chosen - rejected))
+
+
+def reply_logprobs(
+    model: MultiAdapterModel,
+    adapters: Sequence[str],
+    pairs: Sequence[PreferencePair],
+    prefix: Prefix | None = None,
+    recompute: bool = False,
+) -> Tensor:
+    """[adapters, pairs, chosen and rejected], from one pass that reads each prompt once.
+
+    Without a prompt, a reply's first token has no log-prob.
+    """
+    rows = [(x.prompt, y) if x.prompt else (y[:1], y[1:]) for x in pairs for y in x[1:]]
+    batch = Sequences.of([x for x, _ in rows], [y for _, y in rows], prefix=prefix)
+    out = batch.run(model, adapters, gradient_checkpointing=recompute)
+    return torch.stack([out[name].logprobs.sum(1).view(-1, 2) for name in adapters])
 
 
 class DPOAlgorithm(PairAlgorithm):
@@ -54,26 +72,26 @@ class DPOAlgorithm(PairAlgorithm):
         self.encoder = replace(self.encoder, as_sampled=True)
         self._reference_sum = checksum(self.reference.tensors() if self.reference else {})
 
-    def _logp(
-        self, pairs: Sequence[PreferencePair], prefix: Prefix | None, *adapters: str
-    ) -> Tensor:
-        """[adapters, pairs, chosen and rejected], from one pass that reads each prompt once."""
-        prompts = [pair.prompt for pair in pairs for _ in pair[1:]]
-        replies = [reply for pair in pairs for reply in pair[1:]]
-        batch = Sequences.of(prompts, replies, prefix=prefix)
+    def compared(self, pairs: Sequence[PreferencePair], prefix: Prefix | None) -> Tensor:
+        """[the policy's and the reference's, pairs, chosen and rejected]
+
+        The two share a pass unless there is a backward, which would run through the rows of both.
+        """
+        if not torch.is_grad_enabled():
+            return reply_logprobs(self.model, [self.adapter, REFERENCE], pairs, prefix)
+        with torch.no_grad():
+            theirs = reply_logprobs(self.model, [REFERENCE], pairs, prefix)
         recompute = self.config.gradient_checkpointing
-        out = batch.run(self.model, adapters, gradient_checkpointing=recompute)
-        return torch.stack([out[name].logprobs.sum(1).view(-1, 2) for name in adapters])
+        return torch.cat([reply_logprobs(self.model, self.adapters, pairs, prefix, recompute), theirs])
 
     def _figures(
         self, pairs: Sequence[PreferencePair], logp: Tensor, ref_logp: Tensor
     ) -> dict[str, Tensor]:
         """For each pair. A reply's implicit reward is beta times its log-ratio."""
-        lengths = torch.tensor([[len(pair.chosen), len(pair.rejected)] for pair in pairs])
         log_ratios = logp - ref_logp
         chosen, rejected = (self.config.beta * log_ratios).unbind(1)
         return {
-            "loss": preference_loss(log_ratios, to_device(lengths, logp.device), self.config),
+            "loss": preference_loss(log_ratios, pairs, self.config),
             "accuracy": wins(chosen - rejected),
             "margin": chosen - rejected,
             "chosen_reward": chosen,
@@ -81,20 +99,15 @@ class DPOAlgorithm(PairAlgorithm):
         }
 
     def sums(self, prefix: Prefix | None, items: Sequence[PreferencePair]) -> dict[str, Tensor]:
-        """In the policy's pass, the reference's rows would be kept, and go through backward too."""
-        with torch.no_grad():
-            (ref_logp,) = self._logp(items, prefix, REFERENCE)
-        (logp,) = self._logp(items, prefix, self.adapter)
+        logp, ref_logp = self.compared(items, prefix)
         return {key: x.sum() for key, x in self._figures(items, logp, ref_logp).items()}
 
     @torch.no_grad()
     def logprobs(self, pairs: Sequence[PreferencePair]) -> Tensor:
-        """[the policy's and the reference's, pairs, chosen and rejected]"""
+        """As `compared`, for any number."""
         logp = torch.zeros(2, len(pairs), 2)
         for rows, prefix in self.plan(pairs).of_rank():
-            logp[:, rows] = self._logp(
-                [pairs[x] for x in rows], prefix, self.adapter, REFERENCE
-            ).cpu()
+            logp[:, rows] = self.compared([pairs[row] for row in rows], prefix).cpu()
         ranks.add_up([logp])
         return logp
 
