@@ -22,7 +22,9 @@ from fastppo.train.state import State, check_state
 from fastppo.train.supervised.pairs import PairAlgorithm, measure_scores, wins
 
 
-def preference_loss(log_ratios: Tensor, pairs: Sequence[PreferencePair], config: DPOConfig) -> Tensor:
+def preference_loss(
+    log_ratios: Tensor, pairs: Sequence[PreferencePair], config: DPOConfig
+) -> Tensor:
     """Each pair's. `log_ratios` are the replies' sums, [pairs, chosen and rejected]."""
     if config.loss == "ipo":
         lengths = torch.tensor([[len(x.chosen), len(x.rejected)] for x in pairs]).clamp_min(1)
@@ -82,7 +84,9 @@ class DPOAlgorithm(PairAlgorithm):
         with torch.no_grad():
             theirs = reply_logprobs(self.model, [REFERENCE], pairs, prefix)
         recompute = self.config.gradient_checkpointing
-        return torch.cat([reply_logprobs(self.model, self.adapters, pairs, prefix, recompute), theirs])
+        return torch.cat(
+            [reply_logprobs(self.model, self.adapters, pairs, prefix, recompute), theirs]
+        )
 
     def _figures(
         self, pairs: Sequence[PreferencePair], logp: Tensor, ref_logp: Tensor
