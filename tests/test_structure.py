@@ -16,7 +16,7 @@ LAYERS = [
     {"__init__", "__main__"},
     {"cli"},
     {"commands"},
-    {"bench", "report"},
+    {"bench", "report", "trl"},
     {"train"},
     {"runs"},
     {"config"},

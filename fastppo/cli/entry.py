@@ -53,7 +53,7 @@ COMMANDS = {
 }
 
 
-_RUN_SUMMARY = "run another trainer's script on our kernels"
+_RUN_SUMMARY = "run another trainer's script on our kernels, or on our engine"
 
 
 def _usage() -> str:
@@ -75,10 +75,10 @@ def _job(name: str, arguments: list[str], terminal: Terminal) -> Callable[[], No
 
 def _run_script(arguments: list[str]) -> int:
     """Apart from the others, since the script's flags, output and exceptions are its own."""
-    from fastppo.patches.launch import USAGE, run_script
+    from fastppo.patches.launch import HELP, run_script
 
     if arguments in (["-h"], ["--help"]):
-        print(f"usage: {USAGE}\n\n--check also compares the first real calls with the originals.")
+        print(HELP)
         return 0
     try:
         return run_script(arguments)

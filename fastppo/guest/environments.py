@@ -12,6 +12,18 @@ from fastppo.guest.running import Fault, OwnThread, finished, name_of, parameter
 _NOT_TOOLS = "reset", "get_reward"
 
 
+class WithTools:
+    """A factory whose environments also offer these functions, before their own methods."""
+
+    def __init__(self, factory: Callable[[], Any], tools: Sequence[Callable[..., object]]) -> None:
+        self._factory = factory
+        self.tools = {name_of(tool): tool for tool in tools}
+        self.name = name_of(factory)
+
+    def __call__(self) -> Any:
+        return self._factory()
+
+
 class HostedEnvironment:
     """All that it does happens on one thread, as a database connection demands."""
 
@@ -30,7 +42,8 @@ class HostedEnvironment:
     def _tools(self) -> dict[str, Callable[..., object]]:
         names = (name for name, _ in inspect.getmembers(type(self.environment), inspect.isfunction))
         public = (name for name in names if not name.startswith("_") and name not in _NOT_TOOLS)
-        return {name: getattr(self.environment, name) for name in public}
+        shared = self._factory.tools if isinstance(self._factory, WithTools) else {}
+        return shared | {name: getattr(self.environment, name) for name in public}
 
     def outline(self) -> tuple[str, list[dict[str, Any]], list[tuple[str, int, bool]], bool]:
         """(its class's name, its tools' schemas, reset's parameters, whether it has a reward)"""

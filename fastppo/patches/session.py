@@ -1,7 +1,7 @@
 """Which hosts are patched in this process."""
 
 from fastppo.errors import InputError
-from fastppo.patches import deepspeed_chat, imports, openrlhf, trl, verl, workers
+from fastppo.patches import deepspeed_chat, engine, imports, openrlhf, trl, verl, workers
 from fastppo.patches.binding import Binding
 from fastppo.patches.entries import Report
 from fastppo.patches.switch import Options
@@ -65,3 +65,4 @@ def resume() -> None:
     inherited = workers.inherited()
     names = {host.package: name for name, host in HOSTS.items()}
     _enforce({names[package]: Options(**options) for package, options in inherited.items()})
+    engine.resume()

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from fastppo.errors import warn_once
+from fastppo.patches import engine
 from fastppo.patches.imports import Watch
 
 VARIABLE = "FASTPPO_PATCH"
@@ -30,6 +31,9 @@ def inherited() -> Settings:
 def _for_ray(runtime_env: Any) -> dict[str, Any]:
     runtime_env = dict(runtime_env or {})
     variables = {**(runtime_env.get("env_vars") or {}), VARIABLE: os.environ[VARIABLE]}
+    variables |= {
+        x: os.environ[x] for x in (engine.VARIABLE, engine.BASE_VARIABLE) if x in os.environ
+    }
     if runtime_env.get(_HOOK):
         # There is room for one hook. This way needs fastppo at the same path on every node.
         variables["PYTHONPATH"] = (

@@ -89,10 +89,10 @@ class PPOAlgorithm:
         """True from a step's first change to its last: such a state cannot be resumed from."""
         self._rollouts_in_step = 0
 
-    def rollout(self, prompts: Sequence[PromptRow]) -> ScoredRollout:
+    def rollout(self, prompts: Sequence[PromptRow], seed: int | None = None) -> ScoredRollout:
         """Samples replies and scores them. Every rank gives all the prompts, and gets them all."""
         prompts = rows_of(prompts, "prompts", self.model.text)
-        seed = self.sampling_seed
+        seed = self.sampling_seed if seed is None else seed
         if self.config.resample_flat_groups:
             rollout = without_flat_groups(self._draw, prompts, seed, self.config, self.control)
         else:

@@ -30,7 +30,7 @@ class Progress(NamedTuple):
 Value = Callable[[Rollout, Progress], object]
 
 
-def _chats(rollout: Rollout) -> list[tuple[str | Messages, str | Messages]]:
+def chats(rollout: Rollout) -> list[tuple[str | Messages, str | Messages]]:
     """Each prompt and its completion: as messages where the data has a conversation."""
     found: list[tuple[str | Messages, str | Messages]] = []
     pairs = zip(rollout.prompts or [], rollout.replies or [], strict=True)
@@ -61,8 +61,8 @@ _OURS: dict[str, Value] = {
     "replies": lambda x, _: x.replies,
 }
 _TRL: dict[str, Value] = {
-    "prompts": lambda x, _: [prompt for prompt, _ in _chats(x)],
-    "completions": lambda x, _: [completion for _, completion in _chats(x)],
+    "prompts": lambda x, _: [prompt for prompt, _ in chats(x)],
+    "completions": lambda x, _: [completion for _, completion in chats(x)],
     "completion_ids": lambda x, _: x.reply_ids,
     "trainer_state": _trainer_state,
     "log_metric": _always(None),  # these two are made where the function runs

@@ -1,0 +1,9 @@
+"""TRL's trainers on this engine. They take TRL's arguments, and TRL's own config objects."""
+
+from fastppo.trl.versions import check_versions
+
+check_versions()
+
+from fastppo.trl.groups import GRPOTrainer, RLOOTrainer  # noqa: E402
+
+__all__ = ["GRPOTrainer", "RLOOTrainer"]
