@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+import torch
 import transformers
 import trl
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
@@ -115,7 +116,9 @@ class EngineTrainer(_BaseTrainer):
         kind = getattr(trl, f"{self._name}Config")
         if args is None:
             named = getattr(model, "name_or_path", model)
-            args = kind(f"{Path(str(named)).name}-{self._name}")
+            args = kind(
+                f"{Path(str(named)).name}-{self._name}", use_cpu=not torch.cuda.is_available()
+            )
         if not isinstance(args, kind):
             raise InputError(f"args is a {type(args).__name__}; give a trl.{kind.__name__}")
         self.field_table.check(args, kind)

@@ -10,6 +10,7 @@ import trl
 from datasets import Dataset
 
 import fastppo.trl
+from fastppo.patches import engine
 
 SIZES = training.Sizes(vocab=23, layers=2, steps=4)
 """So few tokens that about half of the completions end."""
@@ -73,7 +74,7 @@ def recording(trainer):
 def replaying(algorithm, rollouts):
     """TRL's class. It must ask for the same prompts, token for token."""
 
-    class Replaying(getattr(trl, f"{algorithm}Trainer")):
+    class Replaying(engine.original(algorithm)):
         def _generate_single_turn(self, prompt_ids, *_, **__):
             rollout = rollouts.pop(0)
             first = self.accelerator.process_index * len(prompt_ids)
