@@ -12,7 +12,7 @@ from torch import Tensor
 from fastppo.train.objectives import Prediction
 from fastppo.train.rewards.arguments import chats
 from fastppo.train.rollout import ScoredRollout
-from fastppo.trl.losses import GroupLoss, Replies
+from fastppo.trl.losses import GroupLoss, WeightedReplies
 
 _OF_TOOLS = {"calls_mean": "call_frequency", "failure_share": "failure_frequency"}
 
@@ -50,7 +50,7 @@ def of_rollout(rollout: ScoredRollout, ended: Tensor) -> dict[str, float]:
 
 
 def of_micro_batches(
-    loss: GroupLoss, batch: Replies, predicted: Prediction, shape: Sequence[int]
+    loss: GroupLoss, batch: WeightedReplies, predicted: Prediction, shape: Sequence[int]
 ) -> list[dict[str, float]]:
     """A row for each, over all ranks. `shape` is (ranks, micro-batches, replies)."""
     assert predicted.entropy is not None

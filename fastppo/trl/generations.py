@@ -17,7 +17,7 @@ from fastppo.train.objectives import Experience, Prediction, Signals
 from fastppo.train.ppo import PPOAlgorithm
 from fastppo.train.rollout import ScoredRollout
 from fastppo.trl import figures
-from fastppo.trl.losses import GroupLoss, Replies
+from fastppo.trl.losses import GroupLoss, WeightedReplies
 from fastppo.trl.prompts import PromptSource
 from fastppo.trl.trainer import Gradient, Metrics, Translation
 
@@ -118,7 +118,7 @@ class Generations(Translation):
     @staticmethod
     def _replies(
         loss: GroupLoss, whole: Experience, rows: Tensor, in_update: int, in_generation: int
-    ) -> Replies:
+    ) -> WeightedReplies:
         """`rows` is [ranks, micro-batches, replies]. The counts are of a rank's micro-batches."""
         lengths = whole.sequences.mask.sum(1)[rows.flatten(0, 1)].float()
         mean_tokens = whole.tokens / (in_generation * len(rows))
@@ -128,7 +128,7 @@ class Generations(Translation):
             return shares.view(-1, 1).to(device) / (in_update * len(rows))
 
         in_own_batch = torch.ones_like(lengths) / lengths.sum(1, keepdim=True).clamp_min(1)
-        return Replies(
+        return WeightedReplies(
             **vars(whole[rows.flatten()]),
             shares=in_the_update(loss.shares(lengths, mean_tokens)),
             token_shares=in_the_update(in_own_batch),

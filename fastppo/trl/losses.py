@@ -23,7 +23,7 @@ _LOG_RATIO_BOUND, _LEAST_RATIO = 20.0, 1e-8
 
 
 @dataclass(frozen=True, kw_only=True)
-class Replies(Experience):
+class WeightedReplies(Experience):
     """Replies in TRL's micro-batches. These tensors, and `advantages`, are [replies, 1]."""
 
     places: Tensor
@@ -66,10 +66,10 @@ class GroupLoss(Objective):
         """
         raise NotImplementedError
 
-    def total(self, batch: Replies, predicted: Prediction) -> Tensor:
+    def total(self, batch: WeightedReplies, predicted: Prediction) -> Tensor:
         raise NotImplementedError
 
-    def totals(self, batch: Replies, predicted: Prediction) -> dict[str, float]:
+    def totals(self, batch: WeightedReplies, predicted: Prediction) -> dict[str, float]:
         """For the log. With an entropy bonus, "policy_loss" is the rest."""
         found = {"loss": self.total(batch, predicted).item()}
         if self.needs.entropy:
@@ -77,22 +77,22 @@ class GroupLoss(Objective):
             found["policy_loss"] = self.total(batch, without).item()
         return found
 
-    def figures(self, batch: Replies, predicted: Prediction) -> dict[str, Tensor]:
+    def figures(self, batch: WeightedReplies, predicted: Prediction) -> dict[str, Tensor]:
         """For the log: values of each token or, as [replies, 1], of each reply."""
         raise NotImplementedError
 
-    def moves(self, batch: Replies) -> Tensor:
+    def moves(self, batch: WeightedReplies) -> Tensor:
         """[replies]: those that have a gradient."""
         return batch.advantages.any(1)
 
-    def mini_batch(self, batch: Replies) -> Experience:  # type: ignore[override]
+    def mini_batch(self, batch: WeightedReplies) -> Experience:  # type: ignore[override]
         self._seen = batch.logp.new_zeros(2, *batch.logp.shape)
         moving = (self.moves(batch) & batch.mask.any(1)).cpu()
         moving[0] |= not moving.any()
         return batch if moving.all() else batch[moving.nonzero()[:, 0]]
 
     def loss(  # type: ignore[override]
-        self, batch: Replies, predicted: Prediction
+        self, batch: WeightedReplies, predicted: Prediction
     ) -> tuple[Tensor, dict[str, Tensor]]:
         rows = batch.places[:, 0]
         self._seen[0, rows] = predicted.logp.detach() - batch.logp
@@ -100,7 +100,7 @@ class GroupLoss(Objective):
             self._seen[1, rows] = predicted.entropy.detach()
         return self.total(batch, predicted), {}
 
-    def predicted(self, batch: Replies) -> Prediction:
+    def predicted(self, batch: WeightedReplies) -> Prediction:
         """What the ranks' passes have just given. Replies that took none are as sampled."""
         ranks.add_up([self._seen])
         entropy = self._seen[1] if self.needs.entropy else -batch.logp
@@ -126,7 +126,7 @@ def _for_each_reply(gains: Tensor, judged: Tensor | None, kl: Tensor) -> ops.Adv
     return ops.Advantages(gains[:, None], torch.zeros_like(kl), kl)
 
 
-def _log_ratio(batch: Replies, predicted: Prediction) -> Tensor:
+def _log_ratio(batch: WeightedReplies, predicted: Prediction) -> Tensor:
     return (predicted.logp - batch.logp).where(batch.mask, 0)
 
 
@@ -170,14 +170,14 @@ class GRPOLoss(GroupLoss):
         }.get(self.args.loss_type, rollout_tokens)
         return torch.ones_like(lengths) / divisor
 
-    def moves(self, batch: Replies) -> Tensor:
+    def moves(self, batch: WeightedReplies) -> Tensor:
         return super().moves(batch) | (self.needs.reference or self.needs.entropy)
 
     def _ratio(self, log_ratio: Tensor, mask: Tensor) -> Tensor:
         by_token = self.args.importance_sampling_level == "token"
         return (log_ratio if by_token else _reply_mean(log_ratio, mask)).exp()
 
-    def _kl(self, batch: Replies, predicted: Prediction) -> Tensor:
+    def _kl(self, batch: WeightedReplies, predicted: Prediction) -> Tensor:
         kl = ops.kl_estimate(
             predicted.logp, batch.ref_logp, kind="k3", mask=batch.mask, backend=batch.backend
         )
@@ -192,7 +192,7 @@ class GRPOLoss(GroupLoss):
         decay = torch.where(advantages < 0, args.vespo_lambda_neg, args.vespo_lambda_pos)
         return (power * log_w - decay.clamp_min(1e-4) * log_w.expm1()).exp().nan_to_num(0, 0)
 
-    def _policy_loss(self, batch: Replies, predicted: Prediction) -> Tensor:
+    def _policy_loss(self, batch: WeightedReplies, predicted: Prediction) -> Tensor:
         args, advantages = self.args, batch.advantages
         log_ratio = _log_ratio(batch, predicted)
         ratio = self._ratio(log_ratio, batch.mask)
@@ -212,7 +212,7 @@ class GRPOLoss(GroupLoss):
         drift = -_reply_mean(log_ratio.detach(), batch.mask)
         return loss * ((advantages >= 0) | (drift <= args.off_policy_mask_threshold))
 
-    def total(self, batch: Replies, predicted: Prediction) -> Tensor:
+    def total(self, batch: WeightedReplies, predicted: Prediction) -> Tensor:
         loss = self._policy_loss(batch, predicted)
         if self.needs.reference:
             loss = loss + self.args.beta * self._kl(batch, predicted)
@@ -222,7 +222,7 @@ class GRPOLoss(GroupLoss):
             loss = loss - self.args.entropy_coef * predicted.entropy * batch.token_shares
         return loss.where(batch.mask, 0).sum()
 
-    def figures(self, batch: Replies, predicted: Prediction) -> dict[str, Tensor]:
+    def figures(self, batch: WeightedReplies, predicted: Prediction) -> dict[str, Tensor]:
         args, advantages = self.args, batch.advantages
         log_ratio = _log_ratio(batch, predicted)
         ratio = self._ratio(log_ratio, batch.mask)
@@ -267,11 +267,11 @@ class RLOOLoss(GroupLoss):
     def shares(self, lengths: Tensor, rollout_tokens: float) -> Tensor:
         return torch.ones_like(lengths) / lengths.shape[1]
 
-    def _ratio(self, batch: Replies, predicted: Prediction) -> Tensor:
+    def _ratio(self, batch: WeightedReplies, predicted: Prediction) -> Tensor:
         return _log_ratio(batch, predicted).sum(1, keepdim=True).exp()
 
-    def total(self, batch: Replies, predicted: Prediction) -> Tensor:
+    def total(self, batch: WeightedReplies, predicted: Prediction) -> Tensor:
         return (self.clipped(self._ratio(batch, predicted), batch.advantages) * batch.shares).sum()
 
-    def figures(self, batch: Replies, predicted: Prediction) -> dict[str, Tensor]:
+    def figures(self, batch: WeightedReplies, predicted: Prediction) -> dict[str, Tensor]:
         return self.clip_figures(self._ratio(batch, predicted), batch.advantages)

@@ -20,6 +20,7 @@ import fastppo.trl
 from fastppo.patches import engine
 from fastppo.patches.launch import run_script
 
+ONE_ROUND = {"max_tool_calling_iterations": 1}
 QUESTION = [{"role": "user", "content": "Is it"}]
 
 
@@ -117,14 +118,14 @@ class Tally(Counter):
     ("says", "parts", "options"),
     [
         (CALL, {"tools": [shout, add]}, {"max_tool_calling_iterations": 2}),
-        (CALL.replace("add", "fail"), {"tools": [fail]}, {"max_tool_calling_iterations": 1}),
-        (CALL, {"tools": [shout], "environment_factory": Counter}, {"max_tool_calling_iterations": 1}),
-        (CALL, {"environment_factory": Tally, "train_dataset": None}, {"max_tool_calling_iterations": 1}),
-        (CALL, {"environment_factory": {"a": Counter, "b": Tally}}, {"max_tool_calling_iterations": 1}),
+        (CALL.replace("add", "fail"), {"tools": [fail]}, ONE_ROUND),
+        (CALL, {"tools": [shout], "environment_factory": Counter}, ONE_ROUND),
+        (CALL, {"environment_factory": Tally, "train_dataset": None}, ONE_ROUND),
+        (CALL, {"environment_factory": {"a": Counter, "b": Tally}}, ONE_ROUND),
         (ANSWER, {}, {"chat_template_kwargs": {"enable_thinking": True}}),
     ],
     ids=["tools", "a failure", "and an environment", "no data", "two environments", "no tools"],
-)  # fmt: skip
+)
 def test_a_script_with_tools_sees_what_it_does_in_trl(tmp_path, says, parts, options):
     folder = reciting(tmp_path / "model", says)
     rows = [{"prompt": QUESTION, "start": 3, "environment": x} for x in "ab"]
