@@ -104,7 +104,7 @@ struct BFloat16 {
     return nearest(first) | nearest(second) << 16;
   }
 
-  // Only the linear needs these two, and on such a card it is given float16 alone.
+  // Only products need these two, and on such a card they are given float16 alone.
   static DEVICE uint32_t subtract(uint32_t a, uint32_t) { return a; }
   static DEVICE void mma(float (&)[4], const uint32_t (&)[4], uint2) { __trap(); }
 #else

@@ -46,4 +46,12 @@ int64_t linear_scratch(int64_t out, int64_t in);
 void linear(Stream stream, Out scratch, const Tensor& x, const Weight& weight, In bias,
             const Tensor& residual, const std::vector<Lora>& loras, const Tensor& y);
 
+constexpr int kMostHeadDim = 128;
+
+// q [tokens, heads, head_dim] is rotated, in half precision, and its tokens are in the cache.
+// Writes `parts` [splits, tokens, heads, head_dim] and their `log_sums` [splits, heads, tokens].
+void attend_to_pages(Stream stream, const Tensor& q, const Tensor& keys, const Tensor& values,
+                     const Tensor& tables, Indices slots, Indices positions,
+                     const AttentionShape& shape, Out parts, const Tensor& log_sums);
+
 }  // namespace fastppo::gpu

@@ -20,6 +20,7 @@ PYBIND11_MODULE(_cuda, m) {
   KERNEL(whiten);
   KERNEL(advantages);
   KERNEL(linear);
+  KERNEL(attend_to_pages);
 }
 
 }  // namespace fastppo::gpu

@@ -1,4 +1,4 @@
-"""The CUDA C++ kernels: the ops that a launch or the memory bounds, and the linear for decoding."""
+"""The CUDA C++ kernels: the ops that a launch or the memory bounds, and decoding's products."""
 
 import importlib
 from collections.abc import Sequence
@@ -10,10 +10,27 @@ from torch import Tensor
 from fastppo.backends.native import Backend, KernelSet, NativeLora, NativeWeight
 from fastppo.backends.triton import TRITON
 from fastppo.errors import BackendError, first_line, warn_once
+from fastppo.reference.attention import AttentionShape, HeadNorms
 
-OPS = ("logprobs", "kl_estimate", "gae", "whiten", "advantages", "multi_lora_linear")
+OPS = (
+    "logprobs",
+    "kl_estimate",
+    "gae",
+    "whiten",
+    "advantages",
+    "multi_lora_linear",
+    "paged_attention",
+)
+_HANDED_ON = "multi_lora_linear", "paged_attention"
+"""What our kernels do not take of these goes to Triton."""
 DECODE_ROWS = 64
 """Above this a product is bound by arithmetic, and Triton's larger tiles suit it."""
+SPLITS_TO_TRY = 16, 4
+_MOST_HEAD_DIM = 128
+
+
+def takes_heads(shape: AttentionShape, dtype: torch.dtype) -> bool:
+    return dtype.itemsize == 2 and shape.head_dim % 8 == 0 and shape.head_dim <= _MOST_HEAD_DIM
 
 
 class CudaKernels:
@@ -101,6 +118,33 @@ class CudaKernels:
         scratch = x.new_empty(floats, dtype=torch.float32)
         self._launch("linear", x, scratch, x, weight, bias, residual, loras, y)
 
+    def paged_attention(
+        self,
+        qkv: Tensor,
+        tables: Tensor,
+        slots: Tensor,
+        positions: Tensor,
+        cos: Tensor | None,
+        sin: Tensor | None,
+        shape: AttentionShape,
+        keys: Tensor,
+        values: Tensor,
+        out: Tensor,
+        norms: HeadNorms | None = None,
+        splits: int = SPLITS_TO_TRY[0],
+    ) -> None:
+        """Triton rotates before it and joins after it, which takes no tensor cores."""
+        partner, places = self.partner.kernels, (tables, slots, positions)
+        if not takes_heads(shape, qkv.dtype):
+            partner.paged_attention(qkv, *places, cos, sin, shape, keys, values, out, norms)
+            return
+        cache = keys, values, *places
+        q = partner.rotate_into_cache(qkv, cos, sin, shape, norms, cache)
+        parts = q.new_empty((splits, *out.shape), dtype=torch.float32)
+        log_sums = parts.new_empty((splits, q.shape[1], len(q)))
+        self._launch("attend_to_pages", q, q, *cache, shape, parts, log_sums)
+        partner.join_splits(parts, log_sums, out)
+
     def lora_gradients(self, products: Sequence[tuple[Tensor, ...]], add: bool) -> None:
         self.partner.kernels.lora_gradients(products, add)
 
@@ -140,10 +184,10 @@ class CudaBackend:
             return self.reason
         if obstacle := self._card_obstacle(device.index):
             return obstacle
-        return self.partner.obstacle(op, device) if op == "multi_lora_linear" else None
+        return self.partner.obstacle(op, device) if op in _HANDED_ON else None
 
     def decodes(self, dtype: torch.dtype, device: torch.device) -> bool:
-        """Whether `decode_linear` runs there on such activations."""
+        """Whether our products run there on such activations."""
         if self.obstacle("logprobs", device):
             return False
         return dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)

@@ -21,10 +21,11 @@ toolchain = runpy.run_path(str(SOURCES / "toolchain.py"))
 LOAD, STORE = r"LDG\.E\S*\.128", r"STG\.E\S*\.128"
 NEEDS = {
     "linear_product": {"tensor cores": r"HMMA\.16816", "16-byte copies": r"LDGSTS\S*\.128"},
+    "attend_to_pages": {"tensor cores": r"HMMA\.16816", "16-byte loads": LOAD},
     "logprobs": {"16-byte loads": LOAD},
     "moments": {"16-byte loads": LOAD},
 }
-TURING_LINEAR_NEEDS = {"tensor cores": r"HMMA\.1688", "16-byte loads": LOAD}
+TURING_PRODUCTS_NEED = {"tensor cores": r"HMMA\.1688", "16-byte loads": LOAD}
 OTHERS_NEED = {"16-byte loads": LOAD, "16-byte stores": STORE}
 
 
@@ -85,10 +86,10 @@ def compile_kernels(source: Path, archs: list[int]) -> list[Kernel]:
 
         label = (dtype[1] or "float32").lower() if dtype else ""
         needs = NEEDS.get(name, OTHERS_NEED)
-        if (name, arch) == ("linear_product", "75"):
+        if "tensor cores" in needs and arch == "75":
             if label != "float16":
                 continue  # never launched there
-            needs = TURING_LINEAR_NEEDS
+            needs = TURING_PRODUCTS_NEED
         faults = [
             f"no {what}"
             for what, pattern in needs.items()

@@ -6,6 +6,8 @@ WRONG, STRAY = "wrong result", "AddressSanitizer"
 DECODE = "multi_lora_linear-decode-float32"
 LONG_ROWS = "logprobs-long-rows-bfloat16"
 LINEAR, MATMUL = "multi_lora_linear", "matmul_int8.cuh"
+PAGED = "paged_attention", "paged_attention.cu"
+SHARED = "paged_attention-shared-float16"
 SYNC = "__syncthreads();"
 
 BARRIERS = [
@@ -28,6 +30,15 @@ BARRIERS = [
 ]
 
 BOUNDS = [
+    ("head-write", *PAGED, "if (column < a.dim) store", "store", SHARED, STRAY),
+    (
+        "unwritten",
+        *PAGED,
+        "a.values, stored + key, column, a.dim, start + key <= reach",
+        "a.values, stored + key, column, a.dim, true",
+        SHARED,
+        WRONG,
+    ),
     ("quad-write", "gae", "quads.cuh", "if (i < spot.count) to", "to", "gae-gaps-float32", STRAY),
     ("quad-read", "gae", "quads.cuh", "i < count ?", "true ?", "gae-no-mask-float32", STRAY),
     ("tile-rows", LINEAR, MATMUL, "pass * kRowsApart < rows_left", "true", DECODE, STRAY),

@@ -16,6 +16,7 @@ Index threadIdx, blockIdx, blockDim, gridDim;
 // The tests reach these through ctypes.
 extern "C" {
 __attribute__((visibility("default"))) int emulator_descending = 0, emulator_launches = 0;
+int64_t emulator_loaded = 0;
 }
 
 namespace emulator {

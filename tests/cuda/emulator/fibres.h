@@ -9,6 +9,8 @@ struct Index {
 };
 
 extern Index threadIdx, blockIdx, blockDim, gridDim;
+// The bytes of all vector loads so far.
+extern "C" __attribute__((visibility("default"))) int64_t emulator_loaded;
 
 namespace emulator {
 

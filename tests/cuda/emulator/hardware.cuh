@@ -31,6 +31,7 @@ inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, b
 inline uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x); }
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
+inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 
 inline uint32_t __byte_perm(uint32_t a, uint32_t b, uint32_t choice) {
@@ -85,6 +86,7 @@ inline void require_aligned(const void* address, size_t bytes) {
 template <class Vector>
 Vector load(const void* from) {
   require_aligned(from, sizeof(Vector));
+  emulator_loaded += sizeof(Vector);
   return *static_cast<const Vector*>(from);
 }
 

@@ -11,6 +11,9 @@ from torch.testing import assert_close
 import fastppo
 from fastppo.check.runner import TOLERANCE
 from fastppo.ops.multi_lora_linear import describe
+from fastppo.ops.paged_attention import new_pages, paged_attention
+from fastppo.reference.attention import AttentionShape
+from fastppo.reference.paged_attention import Places
 
 DTYPES = list(TOLERANCE)
 
@@ -143,3 +146,19 @@ def test_a_width_that_cannot_be_copied_in_vectors_is_said_once(emulated, caplog)
     for width in (16, 17, 18):
         linear(emulated.kernels, torch.randn(1, width), fastppo.quantize(torch.randn(3, width)))
         assert caplog.text.count("byte by byte") == (width > 16)
+
+
+def test_a_shared_page_is_read_once_and_padding_gives_zeros(emulated):
+    """`make gpu-budget` counts a T4's bytes by this rule."""
+    shape = AttentionShape(1, 2, 16, 32, 32, 48, 16, 0, False, 0, 0.25, 0.0)
+    pages = new_pages(emulated.kernels, shape, 5, torch.float16, "cpu")
+    for stored in pages:
+        stored.normal_()[2:, :, 7:] = math.nan
+    tables, qkv = torch.tensor([[0, 1, 2], [0, 1, 3], [0, 1, 4]]), torch.randn(4, 64).half()
+    places = Places(tables, torch.tensor([0, 1, -1, 2]), torch.tensor([70, 64, 0, 66]))
+    emulated.loaded.value = 0
+    out = paged_attention(emulated.kernels, qkv, places, None, shape, pages, None)
+    assert out.isfinite().all()
+    assert out.any(1).tolist() == [True, True, False, True]
+    positions, queries, splits = 64 + 7 + 1 + 3, 3 * 2, 16
+    assert emulated.loaded.value == (2 * positions + splits * queries) * 16 * 2

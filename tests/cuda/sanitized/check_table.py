@@ -8,7 +8,7 @@ import torch
 from cuda.mutants import MUTANTS
 
 from fastppo.backends.cuda import DECODE_ROWS, OPS
-from fastppo.check import CASES, Case, layer_calls, run_case, token_calls
+from fastppo.check import CASES, Case, attention_calls, layer_calls, run_case, token_calls
 from fastppo.check.runner import TOLERANCE, evaluate, poisoned_outputs
 
 OURS = {case.id: case for case in CASES if case.op in OPS and not case.cpu_only}
@@ -17,6 +17,8 @@ OURS = {name: case for name, case in OURS.items() if "in-place" not in name}  # 
 
 def reaches_our_kernels(case):
     """The rest show that the linear hands them on."""
+    if case.op == "paged_attention":
+        return case.dtype != torch.float32
     options = case.run.keywords
     rows = options.get("rows") or torch.Size(options["shape"][:-1]).numel()
     if case.op == "multi_lora_linear":
@@ -57,6 +59,15 @@ def test_shapes_that_only_these_kernels_tell_apart(call, options):
 def test_a_linear_of_several_tiles_each_way_and_five_splits(dtype):
     call = partial(layer_calls.multi_lora_linear, shape=(37, 2320), out=132, activations="float")
     result = run_case(Case("multi_lora_linear", "extra", call, dtype), "cuda")
+    assert result.passed, result
+
+
+@pytest.mark.parametrize("window", [0, 37])
+def test_a_warp_that_walks_several_pages_of_the_widest_heads(emulated, window):
+    emulated.kernels.paged_attention = partial(emulated.kernels.paged_attention, splits=4)
+    options = {"lengths": (131, 35), "shared_pages": 1, "group": 1, "window": window}
+    call = partial(attention_calls.paged_attention, head_dim=128, **options)
+    result = run_case(Case("paged_attention", "extra", call, torch.float16, 3e-3), "cuda")
     assert result.passed, result
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from cuda.emulation import FOLDER
 
-from fastppo.backends import BACKENDS, CPU
+from fastppo.backends import BACKENDS, CPU, vendor_attention
 from fastppo.backends.cuda import CudaKernels
 
 
@@ -38,8 +38,13 @@ def _gradients_on_the_cpu(products, add):
         CPU.kernels.lora_gradient(low, x.float(), grad)
 
 
+def _join_splits(parts, log_sums, out):
+    shares = log_sums.softmax(0).mT[..., None]
+    out.copy_((parts.view(*shares.shape[:3], -1) * shares).sum(0).flatten(1))
+
+
 class Emulated:
-    """The real `CudaKernels`, with the CPU kernels in Triton's place."""
+    """The real `CudaKernels`, with the CPU's and torch's in Triton's place."""
 
     name, device_type, reason = "cuda", "cuda", "emulated"
 
@@ -49,10 +54,14 @@ class Emulated:
     def load(self, mutant):
         module, library = _load(mutant)
         others = SimpleNamespace(linear=_linear_on_the_cpu, lora_gradients=_gradients_on_the_cpu)
+        others.paged_attention = vendor_attention.paged_attention
+        others.rotate_into_cache = vendor_attention.rotate_into_cache
+        others.join_splits = _join_splits
         self.kernels = CudaKernels(module, SimpleNamespace(kernels=others))
         self.kernels.stream = lambda device: 0
         self.descending = ctypes.c_int.in_dll(library, "emulator_descending")
         self.launches = ctypes.c_int.in_dll(library, "emulator_launches")
+        self.loaded = ctypes.c_int64.in_dll(library, "emulator_loaded")
         self.descending.value = self.launches.value = 0
 
     def obstacle(self, op, device):
