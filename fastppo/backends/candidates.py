@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastppo.backends.cuda import CUDA
-from fastppo.backends.native import KernelSet, Variant
+from fastppo.backends import flash
+from fastppo.backends.cuda import CUDA, DECODE_ROWS, SPLITS_TO_TRY, takes_heads
+from fastppo.backends.native import Backend, KernelSet, Variant
 from fastppo.backends.triton import TRITON
 from fastppo.backends.vendor import OPS as SHAPED
 from fastppo.backends.vendor import VENDOR
@@ -17,7 +18,7 @@ __all__ = ["SHAPED", "HeadsShape", "LinearShape", "Question", "candidates"]
 
 PASS, BACKWARD, DECODING = "pass", "backward", "decoding"
 FOREST, PACKED = "forest", "packed"
-"""Attention's two kinds of pass: sequences that share tokens, and those that flash can take."""
+"""Attention's kinds of pass: sequences that share tokens, and those that flash takes whole."""
 
 
 def _short(dtype: torch.dtype) -> str:
@@ -36,10 +37,13 @@ class LinearShape(NamedTuple):
     weight: torch.dtype
     x: torch.dtype
     y: torch.dtype
+    head: bool = False
+    """The output head has neither LoRA nor a residual, and takes a chunk of a pass at a time."""
 
     def __str__(self) -> str:
         sides = f"{_short(self.x)} to {_short(self.y)}"
-        return f"{self.out} x {self.width} {_short(self.weight)}, {sides}"
+        matrix = f"{self.out} x {self.width} {_short(self.weight)}"
+        return "head " * self.head + f"{matrix}, {sides}"
 
 
 class HeadsShape(NamedTuple):
@@ -58,9 +62,12 @@ class Question(NamedTuple):
     op: str
     phase: str = ""
     shape: Any = None
+    rows: int = 0
+    """In decoding: the most that are in flight."""
 
     def __str__(self) -> str:
-        return f"{self.op} ({self.phase}, {self.shape})" if self.shape else self.op
+        phase = f"{self.phase} {self.rows} rows" if self.rows else self.phase
+        return f"{self.op} ({phase}, {self.shape})" if self.shape else self.op
 
 
 def _of_op(op: str, device: torch.device) -> dict[str, KernelSet]:
@@ -70,21 +77,52 @@ def _of_op(op: str, device: torch.device) -> dict[str, KernelSet]:
     return dict.fromkeys(able if op in SHAPED else [*able, "reference"])
 
 
-def _triton_variants(question: Question) -> dict[str, KernelSet]:
-    kernels, shape, decoding = TRITON.kernels, question.shape, question.phase == DECODING
+def _variants(
+    backend: Backend, options: dict[str, dict[str, object]], *functions: str
+) -> dict[str, KernelSet]:
+    kernels = backend.kernels
+    return {
+        f"{backend.name}/{name}": Variant(
+            kernels, flash=False, **{x: partial(getattr(kernels, x), **own) for x in functions}
+        )
+        for name, own in options.items()
+    }
 
-    def variants(function: str, options: dict[str, dict[str, object]]) -> dict[str, KernelSet]:
-        run = getattr(kernels, function)
-        return {
-            f"triton/{name}": Variant(kernels, flash=False, **{function: partial(run, **own)})
-            for name, own in options.items()
-        }
 
+def _of_triton(question: Question) -> dict[str, KernelSet]:
+    kernels, shape = TRITON.kernels, question.shape
     if question.op == "multi_lora_linear":
-        return variants("linear", kernels.linear_options(decoding, shape.x, shape.weight))
+        deep = shape.head and question.phase == BACKWARD
+        options = kernels.linear_options(question.rows, deep, shape.out, shape.x, shape.weight)
+        return _variants(TRITON, options, "linear")
     if question.op == "attention":
-        return variants("attention", kernels.attention_options(shape.dtype, shape.attention))
-    return variants("paged_attention", kernels.paged_attention_options(decoding))
+        options = kernels.attention_options(shape.dtype, shape.attention)
+        return _variants(TRITON, options, "attention", "attention_backward")
+    options = kernels.paged_attention_options(question.phase == DECODING)
+    return _variants(TRITON, options, "paged_attention")
+
+
+def _of_cuda(question: Question, device: torch.device) -> dict[str, KernelSet]:
+    shape = question.shape
+    if question.phase != DECODING:
+        return {}
+    if isinstance(shape, LinearShape):
+        able = shape.weight == torch.int8 and CUDA.decodes(shape.x, device)
+        return {"cuda": Variant(CUDA.kernels, linear=CUDA.kernels.decode_linear)} if able else {}
+    able = takes_heads(shape.attention, shape.dtype) and CUDA.decodes(shape.dtype, device)
+    if not able or TRITON.obstacle("norm", device):  # it needs Triton, but for no product
+        return {}
+    options: dict[str, dict[str, object]] = {f"{n} splits": {"splits": n} for n in SPLITS_TO_TRY}
+    return _variants(CUDA, options, "paged_attention")
+
+
+def _of_flash(question: Question, device: torch.device) -> dict[str, KernelSet]:
+    if question.phase == PACKED:
+        return {"flash": VENDOR.kernels}
+    if question.phase != FOREST or question.shape.attention.window:
+        return {}
+    suits = flash.suits(question.shape.attention, question.shape.dtype, device)
+    return {"flash": flash.OVER_A_FOREST} if suits else {}
 
 
 def candidates(
@@ -93,15 +131,11 @@ def candidates(
     """By name, the likeliest first. `trusted` are the backends that got the op as a whole right."""
     if not question.shape:
         return _of_op(question.op, device)
-    found: dict[str, KernelSet] = {}
-    if question.phase == PACKED:
-        found["flash"] = VENDOR.kernels
-    shape = question.shape
-    int8_step = isinstance(shape, LinearShape) and shape.weight == torch.int8
-    if int8_step and question.phase == DECODING and CUDA.decodes(shape.x, device):
-        found["cuda"] = Variant(CUDA.kernels, linear=CUDA.kernels.decode_linear)
-    if "triton" in trusted:
-        found |= _triton_variants(question)
+    triton = _of_triton(question) if "triton" in trusted else {}
+    others = _of_flash(question, device) | _of_cuda(question, device)
+    # With more rows, the CUDA linear's partial sums outweigh the weights.
+    few_rows = question.op == "multi_lora_linear" and question.rows < DECODE_ROWS
+    found = others | triton if few_rows or question.phase == PACKED else triton | others
     if "torch" in trusted:
         found["torch"] = Variant(VENDOR.kernels, flash=False)
     return found

@@ -4,6 +4,7 @@ A question is an op, or for the linear and attention, a layer's shape and a phas
 are tried when it is first asked, by `fastppo.check.trials`.
 """
 
+import datetime
 import functools
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +20,17 @@ from fastppo.errors import BackendError, first_line, log, warn_once
 
 MARGIN = 0.9
 """A later candidate must take less than this share of the time, so that noise decides little."""
-_CRASHED = "the process ended while it was tried"
+_ENDED = "the process ended while it was tried"
+
+
+def _ended_twice() -> str:
+    return f"{_ENDED}, twice on {datetime.date.today()}; it is tried again on another day"
+
+
+def _stands(verdict: Verdict | None) -> bool:
+    """A process may be killed for any reason, so an end bans a kernel only if it recurs."""
+    ended = isinstance(verdict, str) and verdict.startswith(_ENDED)
+    return verdict == _ended_twice() if ended else verdict is not None
 
 
 def family(candidate: str) -> str:
@@ -105,7 +116,9 @@ class Choices:
         with self.verdicts.alone():
             known = self.verdicts.found.setdefault(str(question), {})
             verdicts = {
-                name: known[name] if name in known else self._try(question, name, kernels)
+                name: known[name]
+                if _stands(known.get(name))
+                else self._try(question, name, kernels)
                 for name, kernels in offered.items()
             }
         order = ranking(verdicts)
@@ -123,7 +136,7 @@ class Choices:
         known = self.verdicts.found[str(question)]
         warn_once(f"checking and timing the kernels on this card, once: see {self.verdicts.path}")
         self._wait()  # an earlier fault is not this candidate's
-        known[name] = _CRASHED
+        known[name] = _ended_twice() if known.get(name) == _ENDED else _ENDED
         self.verdicts.save()
         verdict: Verdict
         try:

@@ -10,20 +10,22 @@ from fastppo.backends import candidates as asked
 from fastppo.backends.candidates import HeadsShape, LinearShape, Question, size_class
 from fastppo.backends.choices import Choices
 from fastppo.backends.native import KernelSet, NativeLora, NativeWeight, Variant
-from fastppo.backends.phase import is_decoding
+from fastppo.backends.phase import decoding_rows
 from fastppo.reference.attention import AttentionShape
 
 
-def _phase() -> str:
-    return asked.DECODING if is_decoding() else asked.PASS
+def _forward(op: str, shape: LinearShape | HeadsShape) -> Question:
+    rows = decoding_rows()
+    return Question(op, asked.DECODING if rows else asked.PASS, shape, rows)
 
 
 class ChosenKernels(Variant):
     """An op's chosen backend, with each product and each attention sent on by its shape."""
 
-    def __init__(self, kernels: KernelSet, choices: Choices) -> None:
+    def __init__(self, kernels: KernelSet, choices: Choices, head: bool = False) -> None:
         super().__init__(kernels)
         self.choices = choices
+        self._head = head
 
     def linear(
         self,
@@ -37,10 +39,12 @@ class ChosenKernels(Variant):
         y: Tensor | None,
     ) -> None:
         result = x.dtype if y is None else y.dtype
-        shape = LinearShape(
-            size_class(weight.out), size_class(weight.width), weight.dtype, x.dtype, result
+        sizes = size_class(weight.out), size_class(weight.width)
+        op, shape = (
+            "multi_lora_linear",
+            LinearShape(*sizes, weight.dtype, x.dtype, result, self._head),
         )
-        question = Question("multi_lora_linear", asked.BACKWARD if transposed else _phase(), shape)
+        question = Question(op, asked.BACKWARD, shape) if transposed else _forward(op, shape)
         while True:
             name, kernels = self.choices.best(question)
             try:
@@ -55,8 +59,15 @@ class ChosenKernels(Variant):
 
     def paged_attention(self, qkv: Tensor, *args: Any) -> None:
         shape = next(x for x in args if isinstance(x, AttentionShape))
-        question = Question("paged_attention", _phase(), HeadsShape(shape, qkv.dtype))
+        question = _forward("paged_attention", HeadsShape(shape, qkv.dtype))
         self.choices.best(question)[1].paged_attention(qkv, *args)
+
+
+def for_head(kernels: KernelSet) -> KernelSet:
+    """For the output head's products, which a card tries as such."""
+    if not isinstance(kernels, ChosenKernels):
+        return kernels
+    return ChosenKernels(kernels._kernels, kernels.choices, head=True)
 
 
 def for_attention(

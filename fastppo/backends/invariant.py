@@ -61,7 +61,9 @@ class InvariantKernels(Variant):
         if transposed:  # backward has no counterpart in decoding
             return self._kernels.linear(x, weight, transposed, *rest)
         tile = self._kernels.invariant_tile(x.dtype, weight.dtype)
-        return self._kernels.linear(x, weight, transposed, *rest, tile=tile, few_rows=False)
+        return self._kernels.linear(
+            x, weight, transposed, *rest, tile=tile, few_rows=False, splits=1
+        )
 
     def grouped_linear(self, x: Tensor, stack: NativeWeight, *rest: Any) -> None:
         tile = self._kernels.invariant_tile(x.dtype, stack.dtype)

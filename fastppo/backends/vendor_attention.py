@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastppo.backends.phase import is_decoding
+from fastppo.backends.phase import decoding_rows
 from fastppo.reference import attention as reference
 from fastppo.reference.attention import AttentionShape, Forest, HeadNorms
 from fastppo.reference.norm import norm
@@ -178,7 +178,7 @@ def paged_attention(
     """A decode step never waits. A chunk of prompts does, to go a sequence at a time."""
     q = rotate_into_cache(qkv, cos, sin, shape, norms, (keys, values, tables, slots, positions))
     out = out.view(q.shape)
-    if is_decoding():
+    if decoding_rows():
         step = max(1, GATHERED // (tables.shape[1] * keys[0].numel()))
         for rows in (slice(x, x + step) for x in range(0, len(q), step)):
             own = q[rows, None], tables[slots[rows]], positions[rows, None]

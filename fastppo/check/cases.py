@@ -53,6 +53,7 @@ for head in (vocab.linear_logprobs, vocab.linear_kl_exact):
     add(head, "trained", ALL, shape=(9, 33), vocab=131, trained=True, softcap=3.0)
     add(head, "strided", shape=(5, 19), vocab=70, layout="strided")
     add(head, "deep", shape=(7, 801), vocab=803)
+    add(head, "narrow", shape=(7, 19), vocab=531)
     add(head, "int8-head", shape=(7, 45), vocab=131, stored="int8")
     add(head, "empty", shape=(0, 8), vocab=9)
     # Activations and gradients are rounded to 14 bits too.
@@ -139,6 +140,10 @@ add(layer.decoder_linear, "joined-tall", ALL[2:], rows=301, width=21, parts=(139
 add(layer.decoder_linear, "joined-decoding", ALL, rows=7, width=1171, parts=(21, 35), grad=False)
 add(layer.decoder_linear, "aligned", ALL[1:2], rows=71, width=96, parts=(48, 16))
 add(layer.decoder_linear, "aligned-decoding", ALL[1:2], rows=7, width=96, parts=(48,), grad=False)
+# A GPU may round the factors to x's dtype here.
+alone = partial(add, layer.decoder_linear, rows=7, width=301, grad=False, one_adapter=True)
+alone("one-adapter-decoding", ALL[1:2], 8e-3, parts=(64, 35))
+alone("one-adapter-decoding", ALL[2:], 1e-3, parts=(21,))
 add(layer.gradients_in_place, "in-place", ALL[1:2], rows=67, linears=2)
 add(layer.gradients_in_place, "in-place-many", rows=3, linears=8)
 
@@ -193,5 +198,6 @@ half(forest, "forest", lengths=(30, 41, 9), shared=(17, 3), past=21, head_dim=64
 half(forest, "normed", lengths=(9, 12), shared=(5,), past=3, normed=True)
 half(paged, "wide-group", lengths=(5, 2), group=17, softcap=2.0)
 half(paged, "long", lengths=(150, 70), shared_pages=2, head_dim=64, rotary_dim=64, window=100)
+add(paged, "shared", ALL[2:], 3e-3, lengths=(37, 34), shared_pages=1, group=3, normed=True)
 
 OPS = list(dict.fromkeys(case.op for case in CASES))

@@ -55,7 +55,13 @@ def multi_lora_linear(
 
 
 def decoder_linear(
-    make: Inputs, backend: str, rows: int, width: int, parts: tuple[int, ...], grad: bool = True
+    make: Inputs,
+    backend: str,
+    rows: int,
+    width: int,
+    parts: tuple[int, ...],
+    grad: bool = True,
+    one_adapter: bool = False,
 ) -> Tensor:
     """As the decoder calls it: linears joined side by side, and a float32 residual stream."""
 
@@ -64,9 +70,10 @@ def decoder_linear(
 
     x = make.floats(make.randn(rows, width), grad)
     weight = ops.quantize(make.randn(sum(parts), width) / width**0.5).to(make.device)
+    runs = [(0, rows, 13)] if one_adapter else [(0, rows // 3, 5), (rows // 2, rows, 19)]
     updates = [
         LowRank(begin, end, stop - columns, down, floats(make.randn(rank, columns)), 0.3)
-        for begin, end, rank in ((0, rows // 3, 5), (rows // 2, rows, 19))
+        for begin, end, rank in runs
         for columns, stop in zip(parts, accumulate(parts), strict=True)
         for down in [floats(make.randn(rank, width) / width**0.5)]
     ]

@@ -15,6 +15,7 @@ from fastppo.backends.phase import decoding
 from fastppo.check.runner import HALF_ROUNDING, TOLERANCE, relative_error
 from fastppo.ops import gpu_attention
 from fastppo.ops.forest import grow
+from fastppo.ops.head import gpu_chunk_rows
 from fastppo.ops.multi_lora_linear import describe_update
 from fastppo.ops.paged_attention import new_pages, paged_attention
 from fastppo.reference import attention as reference
@@ -25,14 +26,15 @@ from fastppo.reference.paged_attention import PAGE, Places
 class TrialSizes(NamedTuple):
     tokens: int
     """In a pass."""
-    rows: int
+    most_rows: int
     """In a decode step."""
     context: int
+    """Of a row. Its first third is a prompt, which a group shares."""
+    group: int
 
 
-ON_A_CARD = TrialSizes(tokens=2048, rows=32, context=2048)
-ELSEWHERE = TrialSizes(tokens=6, rows=2, context=35)
-_MOST_OUTPUTS = 1 << 26
+ON_A_CARD = TrialSizes(tokens=8192, most_rows=256, context=1536, group=8)
+ELSEWHERE = TrialSizes(tokens=6, most_rows=2, context=35, group=2)
 _RANK = 16
 
 
@@ -68,16 +70,18 @@ def linear(question: Question, kernels: KernelSet, device: torch.device) -> Work
     shape: LinearShape = question.shape
     random, backward = _Random(device), question.phase == asked.BACKWARD
     columns, depth = (shape.width, shape.out) if backward else (shape.out, shape.width)
-    rows = random.sizes.rows if question.phase == asked.DECODING else random.sizes.tokens
-    rows = max(2, min(rows, _MOST_OUTPUTS // max(columns, depth, 1)))
+    sizes = random.sizes
+    rows = min(question.rows, sizes.most_rows) or sizes.tokens
+    if shape.head:
+        rows = min(rows, gpu_chunk_rows(shape.out, device))
     data = random(shape.out, shape.width, dtype=shape.weight)
     scales = None if data.is_floating_point() else (1 + random(shape.out).abs()) / 127
     weight = NativeWeight(data, scales, shape.out, shape.width)
     x = random(rows, depth, dtype=shape.x)
-    residual = None if shape.y == shape.x else random(rows, columns, dtype=shape.y)
+    residual = None if shape.head or shape.y == shape.x else random(rows, columns, dtype=shape.y)
     y = x.new_full((rows, columns), torch.nan, dtype=shape.y)
-    update = LowRank(1, rows, 0, random(_RANK, depth), random(_RANK, columns), _RANK**-0.5)
-    loras = [describe_update(update, None)]
+    update = LowRank(0, rows, 0, random(_RANK, depth), random(_RANK, columns), _RANK**-0.5)
+    loras = [] if shape.head else [describe_update(update, None)]
 
     def run() -> None:
         kernels.linear(x, weight, backward, False, None, residual, loras, y)
@@ -89,8 +93,9 @@ def linear(question: Question, kernels: KernelSet, device: torch.device) -> Work
         if scales is not None:
             part *= (scales if backward else scales[n])[:, None]
         inputs = x[m].double()
-        low = (m >= update.begin)[:, None] * inputs @ update.down.double().T * update.scale
-        expected = inputs @ (part if backward else part.T) + low @ update.up[:, n].double()
+        expected = inputs @ (part if backward else part.T)
+        if loras:
+            expected += inputs @ update.down.double().T @ update.up[:, n].double() * update.scale
         if residual is not None:
             expected += residual[m][:, n]
         gap = relative_error(y[m][:, n], expected.cpu()) if y.isfinite().all() else torch.inf
@@ -100,13 +105,13 @@ def linear(question: Question, kernels: KernelSet, device: torch.device) -> Work
 
 
 def attention(question: Question, kernels: KernelSet, device: torch.device) -> Work:
-    """Forward and backward, on four sequences. In a forest their first halves are one."""
+    """Forward and backward, on four rows. In a forest they are replies to one prompt."""
     shape, dtype = question.shape
     random = _Random(device)
-    length = random.sizes.tokens // 4 + 3
+    length = min(random.sizes.context, random.sizes.tokens) - 1
     sequences = [np.full(length, index) for index in range(4)]
     for sequence in sequences if question.phase == asked.FOREST else ():
-        sequence[: length // 2] = -1
+        sequence[: length // 3 + 1] = -1
     forest = grow(sequences).forest.to(device)
     tokens, queries = len(forest.positions), shape.kv_heads * shape.group
     heads = random(tokens, queries + 2 * shape.kv_heads, shape.head_dim, dtype=dtype)
@@ -136,15 +141,18 @@ def attention(question: Question, kernels: KernelSet, device: torch.device) -> W
 
 
 def paged(question: Question, kernels: KernelSet, device: torch.device) -> Work:
-    """A token for each of many sequences, or a chunk of one."""
+    """A token for each of many sequences, whose groups share their prompts, or a chunk of one."""
     shape, dtype = question.shape
     shape = shape._replace(scale=shape.head_dim**-0.5)
     random, is_step = _Random(device), question.phase == asked.DECODING
     sizes = random.sizes
-    tokens, width = sizes.rows if is_step else sizes.tokens, -(-sizes.context // PAGE)
+    tokens = min(question.rows, sizes.most_rows) if is_step else min(sizes.tokens, sizes.context)
+    width = -(-sizes.context // PAGE)
     order = torch.arange(tokens, device=device)
     slots = order if is_step else torch.zeros_like(order)
     tables = torch.arange((tokens if is_step else 1) * width, device=device).flip(0).view(-1, width)
+    leaders = order[: len(tables)] // sizes.group * sizes.group
+    tables[:, : width // 3] = tables[leaders, : width // 3]
     places = Places(tables, slots, sizes.context - tokens + order)
     pages = new_pages(kernels, shape, tables.numel(), dtype, device)
     for stored in pages:

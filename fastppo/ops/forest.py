@@ -88,4 +88,4 @@ def grow(sequences: Sequence[Tokens], past: int = 0, copies: int = 1) -> Grown:
         longest=past + max(lengths, default=0),
         cu_seqlens=torch.tensor([0, *lengths * copies]).cumsum(0) if flat else None,
     )
-    return Grown(forest, tokens, rows)
+    return Grown(forest._replace(host_parents=forest.parents.numpy()), tokens, rows)

@@ -1,11 +1,11 @@
-"""Attention on a GPU: torch's flash kernel for sequences that share nothing, and else ours."""
+"""Attention on a GPU: the rotation, and then the kernels that suit the pass."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastppo.backends import KernelSet, half_dtype
+from fastppo.backends import KernelSet, flash
 from fastppo.backends.chosen import for_attention
 from fastppo.ops.arguments import Gradients
 from fastppo.reference.attention import AttentionShape, Forest, HeadNorms
@@ -67,51 +67,14 @@ class _AttendToForest(torch.autograd.Function):
         return None, grad_q, grad_kv, None, None
 
 
-def has_flash(device: torch.device) -> bool:
-    built = device.type == "cuda" and torch.backends.cuda.is_flash_attention_available()
-    return built and half_dtype(device) == torch.bfloat16  # both came with sm_80
-
-
-def _suits_flash(q: Tensor, shape: AttentionShape) -> bool:
-    dim = shape.head_dim
-    # Cards with 99 KiB of shared memory have no backward for the sizes from 200 to 224.
-    size_fits = dim % 8 == 0 and (dim <= 192 or 224 < dim <= 256)
-    return size_fits and not shape.softcap and q.dtype != torch.float32 and has_flash(q.device)
-
-
-def _flash(
-    q: Tensor, kv: Tensor, cu_seqlens: Tensor, longest: int, shape: AttentionShape
-) -> Tensor:
-    """The op under `torch.nn.attention.varlen`, which in torch 2.10 takes no scale or window."""
-    k, v = kv.chunk(2, 1)
-    bounds = cu_seqlens.int()
-    longest = max(longest, 2)  # at 1, the kernel assumes that no sequence is empty
-    left = shape.window - 1 if 0 < shape.window < longest else -1
-    return torch.ops.aten._flash_attention_forward.default(
-        q,
-        k,
-        v,
-        bounds,
-        bounds,
-        longest,
-        longest,
-        dropout_p=0.0,
-        is_causal=left < 0,
-        return_debug_mask=False,
-        scale=shape.scale,
-        window_size_left=left,
-        window_size_right=0,
-    )[0]
-
-
 def attend(
     kernels: KernelSet, q: Tensor, kv: Tensor, forest: Forest, shape: AttentionShape
 ) -> Tensor:
     """On rotated heads. Kernels whose `flash` is False attend to packed sequences themselves."""
-    bounds = forest.cu_seqlens if _suits_flash(q, shape) else None
+    bounds = forest.cu_seqlens if flash.suits(shape, q.dtype, q.device) else None
     kernels = for_attention(kernels, shape, q.dtype, packed=bounds is not None)
     if bounds is not None and getattr(kernels, "flash", True):
-        return _flash(q, kv, bounds, forest.longest, shape)
+        return flash.packed(q, kv, bounds, forest.longest, shape)
     return _AttendToForest.apply(kernels, q, kv, forest, shape)
 
 

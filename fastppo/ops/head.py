@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from fastppo.backends import KernelSet
+from fastppo.backends.chosen import for_head
 from fastppo.errors import InputError
+from fastppo.memory import card_memory
 from fastppo.ops import arguments as args
 from fastppo.ops.multi_lora_linear import check_weight, describe, describe_update, is_gpu, rows_of
 from fastppo.reference.head import chunks
@@ -15,8 +17,8 @@ from fastppo.reference.multi_lora_linear import LowRank
 from fastppo.reference.precision import cast_gradient
 from fastppo.weights import HalfWeight, Int16Weight, Weight
 
-GPU_CHUNK_BYTES = 1 << 30
-"""The most float32 logits that exist at once on a GPU, unless `GPU_CHUNK_ROWS` take more."""
+GPU_CHUNK_SHARE = 1 / 32
+"""Of a card: the most float32 logits that exist at once, unless `GPU_CHUNK_ROWS` take more."""
 GPU_CHUNK_ROWS = 1024
 """Chunks are multiples of this: fewer rows leave part of a card idle in the second product."""
 
@@ -46,12 +48,13 @@ def on_live_rows(
     return [y if y is None else y.new_zeros(len(mask)).index_copy(0, live, y) for y in outputs]
 
 
-def gpu_chunk_rows(vocab: int) -> int:
-    return max(1, GPU_CHUNK_BYTES // (4 * vocab * GPU_CHUNK_ROWS)) * GPU_CHUNK_ROWS
+def gpu_chunk_rows(vocab: int, device: torch.device) -> int:
+    rows = int(GPU_CHUNK_SHARE * card_memory(device)) // (4 * vocab)
+    return max(1, rows // GPU_CHUNK_ROWS) * GPU_CHUNK_ROWS
 
 
-def _gpu_chunks(tokens: int, vocab: int) -> list[slice]:
-    step = gpu_chunk_rows(vocab)
+def _gpu_chunks(tokens: int, weight: Weight) -> list[slice]:
+    step = gpu_chunk_rows(weight.shape[0], weight.device)
     return [slice(start, min(start + step, tokens)) for start in range(0, max(tokens, 1), step)]
 
 
@@ -61,12 +64,11 @@ class ChunkedHead:
     def __init__(
         self, kernels: KernelSet, weight: Weight, bias: Tensor | None, tokens: int
     ) -> None:
-        self.kernels = kernels
+        self.kernels = for_head(kernels)
         self.weight = weight
         self.bias = None if bias is None else bias.detach().float().contiguous()
         self._gpu = is_gpu(kernels)
-        cut = _gpu_chunks if self._gpu else chunks
-        self.chunks = cut(tokens, weight.shape[0])
+        self.chunks = _gpu_chunks(tokens, weight) if self._gpu else chunks(tokens, weight.shape[0])
         self._described = describe(weight)
         self._integer = isinstance(weight, Int16Weight) and not self._gpu
         self._buffers: dict[int, Tensor] = {}

@@ -38,14 +38,14 @@ class _LinearLogprobs(torch.autograd.Function):
         stats = args.empty(hidden, tokens, 2)
         entropy = args.empty(hidden, tokens) if with_entropy else None
         slope = args.empty(hidden, *hidden.shape) if with_slope else None
+        ones = torch.ones_like(logp)
         for rows in head.chunks:
             logits = head.logits(hidden[rows])
             row_args = logits, targets[rows], None, *softmax
             kernels.logprobs(*row_args, logp[rows], heads.part(entropy, rows), stats[rows])
             if slope is not None:
-                ones = torch.ones_like(logp[rows])
                 pull = heads.overwriting(logits, head.gradient_dtype(hidden, unit_upstream=True))
-                kernels.logprobs_backward(*row_args, None, stats[rows], ones, None, pull)
+                kernels.logprobs_backward(*row_args, None, stats[rows], ones[rows], None, pull)
                 head.back(pull, slope[rows])
                 del pull  # or the next chunk's would be allocated beside it
         kept_entropy = None if entropy is None else entropy.clone()

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 _QUERY_BLOCK = 256
@@ -55,6 +57,8 @@ class Forest(NamedTuple):
     """The most keys on a path."""
     cu_seqlens: Tensor | None
     """The sequences' bounds, if they share nothing."""
+    host_parents: NDArray[np.int64] | None = None
+    """`parents` again, which stays on the host."""
 
     def to(self, device: torch.device) -> "Forest":
         return Forest._make(x.to(device) if isinstance(x, Tensor) else x for x in self)

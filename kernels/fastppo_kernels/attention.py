@@ -4,8 +4,9 @@ q is [tokens, heads, head_dim] and kv is [keys, all k | all v, head_dim], both r
 are the last of the keys. The queries [first_query[k], end_query[k]) see key k, within the window.
 
 A program takes a block of one head's queries, and visits only the blocks of keys that `visits`
-lists for it. Backward recomputes the scores twice, so that no two programs add to one number: by
-blocks of queries for their gradient, and then by blocks of keys, over all the heads of a group.
+lists for it, and masks only those that need it. Backward recomputes the scores twice, so that no
+two programs add to one number: by blocks of queries for their gradient, and then by blocks of keys,
+over all the heads of a group.
 """
 
 import torch
@@ -14,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.runtime.jit import KernelInterface
 
-from fastppo_kernels.attention_tiles import attention_tile
+from fastppo_kernels.attention_tiles import TILE_SETS, TileSet, attention_tile, sets_to_try
 from fastppo_kernels.heads import (
     absorb,
     dots,
@@ -63,15 +64,18 @@ def attention_kernel(
 
     peak, weight = tl.full([OWN], LOWEST, tl.float32), tl.zeros([OWN], tl.float32)
     total = tl.zeros([OWN, COLUMNS], tl.float32)
-    for visit in range(tl.load(visits)):
-        at = tl.load(visits + 1 + visit) * OTHER + tl.arange(0, OTHER)
+    for step in range(tl.load(visits)):
+        visit = tl.load(visits + 1 + step)
+        at = visit // 2 * OTHER + tl.arange(0, OTHER)
         k = kv + at.to(tl.int64) * KV_STRIDE + head // GROUP * DIM
         scores = to_scores(dots(queries, live, k, at < keys, DIM, DEPTH), scale, softcap)
-        seen = _seen(
-            rows[:, None], at[None, :], positions, first_query, end_query, tokens, keys, window
-        )
+        if visit % 2 == 1:
+            seen = _seen(
+                rows[:, None], at[None, :], positions, first_query, end_query, tokens, keys, window
+            )
+            scores = tl.where(seen, scores, float("-inf"))
         v = load_heads(k + KV_HEADS * DIM, at < keys, columns, DIM)
-        peak, weight, total = absorb(scores, seen, v, peak, weight, total)
+        peak, weight, total = absorb(scores, v, peak, weight, total)
 
     result = narrow(total / weight[:, None], out.dtype.element_ty)
     place = (rows.to(tl.int64) * (KV_HEADS * GROUP) + head) * DIM
@@ -106,14 +110,17 @@ def attention_queries_backward_kernel(
 
     dtype: tl.constexpr = q.dtype.element_ty
     total = tl.zeros([OWN, COLUMNS], tl.float32)
-    for visit in range(tl.load(visits)):
-        at = tl.load(visits + 1 + visit) * OTHER + tl.arange(0, OTHER)
+    for step in range(tl.load(visits)):
+        visit = tl.load(visits + 1 + step)
+        at = visit // 2 * OTHER + tl.arange(0, OTHER)
         k = kv + at.to(tl.int64) * KV_STRIDE + head // GROUP * DIM
         scores = to_scores(dots(queries, live, k, at < keys, DIM, DEPTH), scale, softcap)
-        seen = _seen(
-            rows[:, None], at[None, :], positions, first_query, end_query, tokens, keys, window
-        )
-        shares = tl.where(seen, exp(scores - log_sum[:, None]), 0.0)
+        shares = exp(scores - log_sum[:, None])
+        if visit % 2 == 1:
+            seen = _seen(
+                rows[:, None], at[None, :], positions, first_query, end_query, tokens, keys, window
+            )
+            shares = tl.where(seen, shares, 0.0)
         grad_shares = dots(grad_out + place, live, k + KV_HEADS * DIM, at < keys, DIM, DEPTH)
         grad = shares * (grad_shares - mean[:, None]) * logit_slope(scores, scale, softcap)
         total = product(narrow_gradient(grad, dtype), load_heads(k, at < keys, columns, DIM), total)
@@ -136,8 +143,13 @@ def attention_keys_backward_kernel(
 
     dtype: tl.constexpr = q.dtype.element_ty
     grad_k, grad_v = tl.zeros([OWN, COLUMNS], tl.float32), tl.zeros([OWN, COLUMNS], tl.float32)
-    for step in range(tl.load(visits) * GROUP):
-        rows = tl.load(visits + 1 + step // GROUP) * OTHER + tl.arange(0, OTHER)
+    # A loop that might not run makes ptxas serialise wgmma, so unseen keys visit a masked block.
+    count = tl.load(visits)
+    steps = tl.maximum(count * GROUP, 1)
+    tl.assume(steps > 0)
+    for step in range(steps):
+        visit = tl.where(count > 0, tl.load(visits + 1 + step // GROUP), 1)
+        rows = visit // 2 * OTHER + tl.arange(0, OTHER)
         head, asking = kv_head * GROUP + step % GROUP, rows < tokens
         queries = q + rows.to(tl.int64) * Q_STRIDE + head * DIM
         upstream = grad_out + (rows.to(tl.int64) * (KV_HEADS * GROUP) + head) * DIM
@@ -145,10 +157,12 @@ def attention_keys_backward_kernel(
         mean = _read(means + head.to(tl.int64) * tokens, rows, tokens)
 
         scores = to_scores(dots(k, live, queries, asking, DIM, DEPTH), scale, softcap)
-        seen = _seen(
-            rows[None, :], at[:, None], positions, first_query, end_query, tokens, keys, window
-        )
-        shares = tl.where(seen, exp(scores - log_sum[None, :]), 0.0)
+        shares = exp(scores - log_sum[None, :])
+        if visit % 2 == 1:
+            seen = _seen(
+                rows[None, :], at[:, None], positions, first_query, end_query, tokens, keys, window
+            )
+            shares = tl.where(seen, shares, 0.0)
         grad_v = product(narrow(shares, dtype), load_heads(upstream, asking, columns, DIM), grad_v)
         grad_shares = dots(k + KV_HEADS * DIM, live, upstream, asking, DIM, DEPTH)
         grad = shares * (grad_shares - mean[None, :]) * logit_slope(scores, scale, softcap)
@@ -171,7 +185,7 @@ def _launch(
 ) -> None:
     tile = attention_tile(part, q.dtype, shape.head_dim)
     sight = forest.positions, forest.first_query, forest.end_query
-    by_keys = part == "keys backward"
+    by_keys = kernel is attention_keys_backward_kernel
     heads = shape.kv_heads if by_keys else q.shape[1]
     visits = forest_visits(*sight, len(q), by_keys, tile.own, tile.other, shape.window)
     launch(
@@ -191,16 +205,15 @@ def attention(
     shape: HeadLayout,
     out: Tensor,
     log_sums: Tensor,
-    tile: str = "forward",
+    tiles: TileSet = TILE_SETS["usual"],
 ) -> None:
     """`out` has q's shape. `log_sums`, float32 [heads, tokens], is each softmax's normaliser."""
-    _launch(attention_kernel, tile, q, kv, forest, shape, out, log_sums)
+    _launch(attention_kernel, tiles.forward, q, kv, forest, shape, out, log_sums)
 
 
 def attention_options(dtype: torch.dtype, shape: HeadLayout) -> dict[str, dict[str, object]]:
-    """The arguments of `attention` that are worth a trial, by name."""
-    names = {attention_tile(x, dtype, shape.head_dim): x for x in ("short forward", "forward")}
-    return {name: {"tile": name} for name in reversed(names.values())}
+    """The arguments of `attention` and its backward that are worth a trial, by name."""
+    return {name: {"tiles": TILE_SETS[name]} for name in sets_to_try(dtype, shape.head_dim)}
 
 
 def attention_backward(
@@ -213,10 +226,11 @@ def attention_backward(
     grad_out: Tensor,
     grad_q: Tensor,
     grad_kv: Tensor,
+    tiles: TileSet = TILE_SETS["usual"],
 ) -> None:
     means = log_sums.new_empty(log_sums.shape)
     _launch(
-        attention_queries_backward_kernel, "queries backward", q, kv, forest, shape,
+        attention_queries_backward_kernel, tiles.queries, q, kv, forest, shape,
         out, log_sums, grad_out, means, grad_q,
     )  # fmt: skip
     _launch(

@@ -52,9 +52,8 @@ def to_scores(products, scale, softcap):
 
 
 @device_function
-def absorb(scores, seen, v, peak, weight, total):
-    """Takes a block of keys into each query's running softmax. One that sees none is unchanged."""
-    scores = tl.where(seen, scores, float("-inf"))
+def absorb(scores, v, peak, weight, total):
+    """Takes a block of keys into each query's running softmax. Scores of -inf change nothing."""
     higher = tl.maximum(peak, tl.max(scores, 1))
     shares, decay = exp(scores - higher[:, None]), exp(peak - higher)
     total = product(narrow(shares, v.dtype), v, total * decay[:, None])

@@ -77,7 +77,7 @@ def fields(loras: Sequence[LoraUpdate], first_row: int = 0) -> LoraTable:
 
 
 @device_function
-def _pick(values, index):
+def pick(values, index):
     value = values[0]
     for i in tl.static_range(1, len(values)):
         value = tl.where(index == i, values[i], value)
@@ -86,7 +86,7 @@ def _pick(values, index):
 
 @device_function
 def _row_bounds(begins, ends, index):
-    return _plain(_pick(begins, index)), _plain(_pick(ends, index))
+    return _plain(pick(begins, index)), _plain(pick(ends, index))
 
 
 @triton.jit
@@ -97,12 +97,12 @@ def shrink_kernel(
     # Neighbouring programs take the same rows for different updates, which then meet in L2.
     index, tile = tl.program_id(0) % len(begins), tl.program_id(0) // len(begins)
     begin, end = _row_bounds(begins, ends, index)
-    rank, width, count = _pick(ranks, index), _pick(widths, index), end - begin
+    rank, width, count = pick(ranks, index), pick(widths, index), end - begin
     if tile * ROWS < count:
         rows = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
         r = tl.program_id(1).to(tl.int64) * RANKS + tl.arange(0, RANKS)
-        x_rows = x + (begin + rows[:, None]) * x_stride + _pick(starts, index)
-        factor_rows = _pick(factors, index) + r[None, :] * width
+        x_rows = x + (begin + rows[:, None]) * x_stride + pick(starts, index)
+        factor_rows = pick(factors, index) + r[None, :] * width
         total = tl.zeros([ROWS, RANKS], tl.float32)
         for first in range(tl.program_id(2) * DEPTH, width, tl.num_programs(2) * DEPTH):
             k = tl.multiple_of(first, DEPTH) + tl.arange(0, DEPTH)
@@ -110,9 +110,9 @@ def shrink_kernel(
             b_inside = (k[:, None] < width) & (r[None, :] < rank)
             a = tl.load(x_rows + k[None, :], mask=a_inside, other=0)
             total = product(a, tl.load(factor_rows + k[:, None], mask=b_inside, other=0), total)
-        low = _pick(lows, index) + (tl.program_id(2) * count + rows[:, None]) * rank + r[None, :]
+        low = pick(lows, index) + (tl.program_id(2) * count + rows[:, None]) * rank + r[None, :]
         inside = (rows[:, None] < count) & (r[None, :] < rank)
-        tl.store(low, total * _pick(scales, index), mask=inside)
+        tl.store(low, total * pick(scales, index), mask=inside)
 
 
 @device_function
@@ -125,7 +125,7 @@ def expand(
     ROWS: tl.constexpr = total.shape[1]
     for index in range(len(begins)):
         begin, end = _row_bounds(begins, ends, index)
-        start, width, rank = _pick(starts, index), _pick(widths, index), _pick(ranks, index)
+        start, width, rank = pick(starts, index), pick(widths, index), pick(ranks, index)
         reaches = (begin < first_row + ROWS) & (end > first_row)
         reaches &= (start < first_column + COLUMNS) & (start + width > first_column)
         for first in tl.range(0, tl.where(reaches, rank, 0), RANKS, num_stages=1):
@@ -134,13 +134,33 @@ def expand(
             rows = (first_row - begin + tl.arange(0, ROWS))[None, :]
             a_inside = (columns >= 0) & (columns < width) & (r[None, :] < rank)
             b_inside = (rows >= 0) & (rows < end - begin) & (r[:, None] < rank)
-            factor = _pick(factors, index) + r[None, :] * width + columns
+            factor = pick(factors, index) + r[None, :] * width + columns
             low = tl.zeros([RANKS, ROWS], tl.float32)
             for part in tl.static_range(SLICES):
                 offsets = (part * (end - begin) + rows).to(tl.int64) * rank + r[:, None]
-                low += tl.load(_pick(lows, index) + offsets, mask=b_inside, other=0)
+                low += tl.load(pick(lows, index) + offsets, mask=b_inside, other=0)
             total = split_product(tl.load(factor, mask=a_inside, other=0), low, total, PARTS)
     return total
+
+
+@device_function
+def covering(column, starts, widths, ranks):
+    """(the index of the update that reaches this column, its rank). With none, the rank is 0."""
+    index, rank = 0, 0
+    for i in tl.static_range(len(starts)):
+        reaches = (starts[i] <= column) & (column < starts[i] + widths[i])
+        index, rank = tl.where(reaches, i, index), tl.where(reaches, ranks[i], rank)
+    return index, rank
+
+
+@device_function
+def expand_one(total, low, first_column, index, rank, factors, starts, widths):
+    """Adds an update to a tile [columns, rows] that has made its `low` [RANKS, rows]."""
+    r, width = tl.arange(0, RANKS)[None, :], pick(widths, index)
+    columns = (first_column - pick(starts, index) + tl.arange(0, total.shape[0]))[:, None]
+    inside = (columns < width) & (r < rank)
+    factor = tl.load(pick(factors, index) + r * width + columns, mask=inside, other=0)
+    return split_product(factor, low, total, 2)
 
 
 @triton.jit
@@ -154,8 +174,8 @@ def lora_gradients_kernel(
         past = tl.program_id(0) >= _plain(ends[i])
         index += past.to(tl.int32)
         first_program = tl.where(past, _plain(ends[i]), first_program)
-    count, rank, width = _plain(_pick(counts, index)), _pick(ranks, index), _pick(widths, index)
-    x, x_stride, low = _pick(xs, index), _pick(x_strides, index), _pick(lows, index)
+    count, rank, width = _plain(pick(counts, index)), pick(ranks, index), pick(widths, index)
+    x, x_stride, low = pick(xs, index), pick(x_strides, index), pick(lows, index)
     columns = (tl.program_id(0) - first_program) * COLUMNS + tl.arange(0, COLUMNS)
     r = tl.program_id(1) * RANKS + tl.arange(0, RANKS)
     total = tl.zeros([COLUMNS, RANKS], tl.float32)
@@ -166,7 +186,7 @@ def lora_gradients_kernel(
         a = tl.load(x + rows[None, :] * x_stride + columns[:, None], mask=a_inside, other=0)
         b = tl.load(low + rows[:, None] * rank + r[None, :], mask=b_inside, other=0)
         total = product(a, b, total)
-    grad = _pick(grads, index) + r[None, :].to(tl.int64) * width + columns[:, None]
+    grad = pick(grads, index) + r[None, :].to(tl.int64) * width + columns[:, None]
     inside = (columns[:, None] < width) & (r[None, :] < rank)
     if ADD:
         total += tl.load(grad, mask=inside)
@@ -175,6 +195,8 @@ def lora_gradients_kernel(
 
 def with_lows(loras: Sequence[LoraUpdate], slices: int, device: torch.device) -> list[LoraUpdate]:
     """Finds room for the `low`s that the caller does not keep, each on a 16-byte boundary."""
+    if not loras:
+        return []
     floats = [slices * (u.end - u.begin) * u.rank if u.low is None else 0 for u in loras]
     sizes = [(count + 3) // 4 * 4 for count in floats]
     room = torch.empty(sum(sizes), dtype=torch.float32, device=device)

@@ -5,9 +5,15 @@ the expansion of the updates that reach the tile, bias and residual, and one wri
 as [columns, rows]: the weight is then the operand that may come from registers, where int8 is
 widened, and a few rows waste no part of an instruction. Few rows are bound by the weight's
 bandwidth, many by the tensor cores.
+
+In decoding, a launch costs about as much as the shrink does. So with one adapter each tile can
+shrink for itself, beside the base product and with the factor rounded to x's dtype. A deep product
+with few tiles, as the head's backward is, can have its depth split among programs.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import pairwise
 
 import torch
 import triton
@@ -15,11 +21,23 @@ import triton.language as tl
 from torch import Tensor
 
 from fastppo_kernels.launch import cdiv, device_function, launch
-from fastppo_kernels.lora import LoraUpdate, expand, fields, shrink, with_lows
+from fastppo_kernels.lora import (
+    RANKS,
+    LoraUpdate,
+    covering,
+    expand,
+    expand_one,
+    fields,
+    pick,
+    shrink,
+    with_lows,
+)
 from fastppo_kernels.precision import narrow, narrow_gradient, product, widen
 from fastppo_kernels.tiles import TILES, Tile, choose_tile, tiles_to_try
 
 FEW_ROWS, SHRINK_SLICES = 128, 8
+DEEP, DEPTH_SPLITS = 16, 4
+"""A product whose depth is so many times its width has few tiles."""
 MOST_UPDATES = 12
 """A launch's arguments are limited, so beyond this many updates the rows are cut into runs."""
 BAND = tl.constexpr(8)
@@ -46,10 +64,13 @@ def _write(tile, residual, y, first_row, rows, n, columns, GRADIENT: tl.constexp
 @triton.jit(do_not_specialize=["rows"])
 def linear_kernel(
     x, x_stride, x_step, weight, weight_stride, weight_step, scales, bias, residual, y,
-    rows, columns, depth, begins, ends, ranks, factors, starts, widths, lows,
-    TRANSPOSED: tl.constexpr, SLICES: tl.constexpr, ROW_MULTIPLE: tl.constexpr,
+    rows, columns, depth, span, begins, ends, ranks, factors, starts, widths, lows,
+    shrinks, lora_scales, TRANSPOSED: tl.constexpr, SPLIT: tl.constexpr,
+    SLICES: tl.constexpr, ROW_MULTIPLE: tl.constexpr,
     COLUMNS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
+    """A program takes `span` of the depth. With `SPLIT`, y is [splits, rows, columns]."""
+    tl.assume(span > 0)  # a loop that might not run makes ptxas serialise wgmma
     rows = rows // ROW_MULTIPLE * ROW_MULTIPLE
     per_band = BAND * tl.cdiv(columns, COLUMNS)
     band, place = tl.program_id(0) // per_band, tl.program_id(0) % per_band
@@ -60,10 +81,19 @@ def linear_kernel(
     HALF: tl.constexpr = x.dtype.element_ty != tl.float32
 
     steps = k.to(tl.int64)
+    if SPLIT:
+        steps += tl.program_id(1) * span
+        depth -= tl.program_id(1) * span
+        y += tl.program_id(1).to(tl.int64) * rows * columns
+    if shrinks is not None:
+        index, rank = covering(first_column, starts, widths, ranks)
+        r = tl.arange(0, RANKS)[None, :]
+        factor = pick(shrinks, index) + r * depth + k[:, None]
+        low = tl.zeros([ROWS, RANKS], tl.float32)
     weights = weight + n[:, None].to(tl.int64) * weight_stride + steps[None, :] * weight_step
     inputs = x + m[None, :].to(tl.int64) * x_stride + steps[:, None] * x_step
     total = tl.zeros([COLUMNS, ROWS], tl.float32)
-    for first in range(0, depth, DEPTH):
+    for first in range(0, span, DEPTH):
         left, done = k < depth - first, tl.cast(first, tl.int64)
         a_inside = (n[:, None] < columns) & left[None, :]
         b_inside = left[:, None] & (m[None, :] < rows)
@@ -76,9 +106,15 @@ def linear_kernel(
             else:
                 b *= scale[:, None]
         total = product(a, b, total)
+        if shrinks is not None:
+            part = tl.load(factor + first, mask=(r < rank) & left[:, None], other=0)
+            low = product(tl.trans(b), narrow(part, b.dtype), low)
 
     if not TRANSPOSED and scales is not None:
         total *= tl.load(scales + n, mask=n < columns)[:, None]
+    if shrinks is not None:
+        low = tl.trans(low) * pick(lora_scales, index)
+        total = expand_one(total, low, first_column, index, rank, factors, starts, widths)
     if begins is not None:
         total = expand(
             total, first_column, first_row, begins, ends, ranks, factors, starts, widths, lows,
@@ -110,6 +146,41 @@ def _runs(loras: Sequence[LoraUpdate], rows: int) -> Iterator[tuple[int, int, li
     yield first, rows, run
 
 
+def _tiles_can_shrink(x: Tensor, loras: Sequence[LoraUpdate], tile: Tile) -> bool:
+    """Whether at most one update reaches a tile, with all of its rows."""
+    whole = all((u.begin, u.end, u.shrink_columns) == (0, *x.shape) for u in loras)
+    small = all(u.rank <= RANKS.value and u.low is None for u in loras)
+    aligned = all(u.expand_start % tile.columns == 0 for u in loras)
+    apart = all(a.expand_start + a.expand_columns <= b.expand_start for a, b in pairwise(loras))
+    return x.dtype != torch.float32 and whole and small and aligned and apart
+
+
+def _multiply(
+    x: Tensor,
+    matrix: Tensor,
+    scales: Tensor | None,
+    transposed: bool,
+    tile: Tile,
+    y: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    table: Sequence[object] = (None,) * 9,
+    slices: int = 1,
+) -> None:
+    """A y of three dimensions takes a part of the sum for each split of the depth."""
+    rows, (columns, depth), splits = len(x), matrix.shape, len(y) if y.dim() == 3 else 1
+    span = max(cdiv(depth, splits * tile.depth), 1) * tile.depth
+    launch(
+        linear_kernel, (cdiv(rows, tile.rows) * cdiv(columns, tile.columns), splits), x.device,
+        x, *x.stride(), matrix, *matrix.stride(), scales, bias, residual, y,
+        rows, columns, depth, span, *table, TRANSPOSED=transposed, SPLIT=splits > 1, SLICES=slices,
+        # Loads along the rows are wide only if the compiler knows that their count allows it.
+        ROW_MULTIPLE=16 if x.stride(0) == 1 and rows % 16 == 0 else 1,
+        COLUMNS=tile.columns, ROWS=tile.rows, DEPTH=tile.depth,
+        num_warps=tile.warps, num_stages=tile.stages, maxnreg=255,
+    )  # fmt: skip
+
+
 def linear(
     x: Tensor,
     weight: tuple[Tensor, Tensor | None, int, int],
@@ -121,10 +192,13 @@ def linear(
     y: Tensor | None,
     tile: Tile | None = None,
     few_rows: bool | None = None,
+    one_launch: bool | None = None,
+    splits: int | None = None,
 ) -> None:
     """With no `y`, only the `low`s are written. With no updates, x may have any strides.
 
-    Given `tile` and `few_rows`, the order of a row's sums does not depend on the other rows.
+    Given the last four, the order of a row's sums does not depend on the other rows. The last two
+    hold only for the products that allow them.
     """
     if integer:
         raise NotImplementedError("the Triton kernels take float activations only")
@@ -132,42 +206,53 @@ def linear(
     matrix = data.T if transposed else data
     columns, depth = matrix.shape
     updates = [u for u in map(LoraUpdate._make, loras) if u.end > u.begin and u.rank]
-    slices = 1
-    if updates:
-        few_rows = len(x) <= FEW_ROWS if few_rows is None else few_rows
-        if few_rows and depth > 1024 and all(u.low is None for u in updates):
-            slices = SHRINK_SLICES
-        updates = with_lows(updates, slices, x.device)
+    few_rows = len(x) <= FEW_ROWS if few_rows is None else few_rows
+    one_launch = few_rows if one_launch is None else one_launch
+    if splits is None:
+        splits = DEPTH_SPLITS if transposed and depth >= DEEP * columns else 1
+    multiply = partial(_multiply, matrix=matrix, scales=scales, transposed=transposed)
+    own = tile or choose_tile(x, matrix, columns)
 
-    for first, last, run in _runs(updates, len(x)):
-        if run:
-            shrink(x, run, slices)
-        if y is None:
-            continue
+    bare = not updates and scales is None and bias is None and residual is None
+    if y is not None and splits > 1 and bare and y.dtype == torch.float32:
+        parts = y.new_empty((splits, *y.shape))
+        multiply(x, tile=own, y=parts)
+        torch.sum(parts, 0, out=y)
+        return
+    if y is not None and one_launch and updates and _tiles_can_shrink(x, updates, own):
+        u = fields(updates)
+        expansion = u.rank, u.expand, u.expand_start, u.expand_columns
+        inside = None, None, *expansion, None, u.shrink, tuple(map(float, u.scale))
+        multiply(x, tile=own, y=y, bias=bias, residual=residual, table=inside)
+        return
+
+    sliced = few_rows and depth > 1024 and updates and all(u.low is None for u in updates)
+    slices = SHRINK_SLICES if sliced else 1
+    for first, last, run in _runs(with_lows(updates, slices, x.device), len(x)):
         table: tuple[object, ...] = (None,) * 7
         if run:
+            shrink(x, run, slices)
             u = fields(run, first)
             table = u.begin, u.end, u.rank, u.expand, u.expand_start, u.expand_columns, u.low
-        rows = last - first
-        x_run, residual_run, y_run = (
-            t if t is None or rows == len(x) else t[first:last] for t in (x, residual, y)
-        )
-        assert x_run is not None
-        own = tile or choose_tile(x_run, matrix, columns)
-        launch(
-            linear_kernel, (cdiv(rows, own.rows) * cdiv(columns, own.columns),), x.device,
-            x_run, *x.stride(), matrix, *matrix.stride(), scales, bias, residual_run, y_run,
-            rows, columns, depth, *table, TRANSPOSED=transposed, SLICES=slices,
-            # Loads along the rows are wide only if the compiler knows that their count allows it.
-            ROW_MULTIPLE=16 if x.stride(0) == 1 and rows % 16 == 0 else 1,
-            COLUMNS=own.columns, ROWS=own.rows, DEPTH=own.depth,
-            num_warps=own.warps, num_stages=own.stages, maxnreg=255,
-        )  # fmt: skip
+        if y is not None:
+            rows = slice(first, last)
+            multiply(
+                x[rows], tile=own, y=y[rows], bias=bias,
+                residual=None if residual is None else residual[rows],
+                table=(*table, None, None), slices=slices,
+            )  # fmt: skip
 
 
 def linear_options(
-    decoding: bool, x: torch.dtype, weight: torch.dtype
+    decoding_rows: int, head_backward: bool, out: int, x: torch.dtype, weight: torch.dtype
 ) -> dict[str, dict[str, object]]:
-    """The arguments of `linear` that are worth a trial, by name."""
-    names = tiles_to_try(decoding, x, weight)
-    return {name: {"tile": TILES[name], "few_rows": decoding} for name in names}
+    """The arguments of `linear` that are worth a trial, by name, the likeliest first."""
+    names = tiles_to_try(decoding_rows, out, x, weight)
+    plain = {"few_rows": decoding_rows > 0, "one_launch": decoding_rows > 0, "splits": 1}
+    options = {name: plain | {"tile": TILES[name]} for name in names}
+    if decoding_rows and weight == torch.int8 and x != torch.float32:
+        options |= {f"{x}, two launches": options[x] | {"one_launch": False} for x in names[:2]}
+    if head_backward:
+        split = options[names[0]] | {"splits": DEPTH_SPLITS}
+        options = {f"{names[0]}, {DEPTH_SPLITS} splits": split} | options
+    return options

@@ -73,8 +73,8 @@ def paged_attention_kernel(
             if window is not None:
                 seen &= at[None, :] >= oldest[:, None]
             v = load_heads(values + stored, at <= reach, columns, DIM)
-            scores = to_scores(products, scale, softcap)
-            peak, weight, total = absorb(scores, seen, v, peak, weight, total)
+            scores = tl.where(seen, to_scores(products, scale, softcap), float("-inf"))
+            peak, weight, total = absorb(scores, v, peak, weight, total)
             following = tl.where(index + SPLITS <= position // PAGE, index + SPLITS, _NEVER)
             upcoming = tl.where(joins, following, upcoming)
         start = tl.min(upcoming, 0)

@@ -187,9 +187,9 @@ def rotate_into_cache(
     sin: Tensor | None,
     shape: HeadLayout,
     norms: Norms | None,
-    cache: PagedCache,
+    cache: tuple[Tensor, ...],
 ) -> Tensor:
-    """Returns q."""
+    """Returns q. `cache` is as a `PagedCache`."""
     q = qkv.new_empty((len(qkv), shape.kv_heads * shape.group, shape.head_dim))
     keys, _, tables, _, _ = cache
     _launch(

@@ -25,6 +25,8 @@ TILES = {
     "narrow training": Tile(128, 128, 64, 8, 4),
     "medium": Tile(128, 64, 64, 4, 4),
     "medium, 8 warps": Tile(128, 64, 64, 8, 4),
+    "decoding 128 rows": Tile(64, 128, 64, 4, 4),
+    "decoding 64 rows": Tile(64, 64, 128, 4, 3),
     "wide decoding": Tile(64, 32, 128, 4, 4),
     "decoding": Tile(32, 32, 256, 4, 3),
     "split": Tile(64, 64, 32, 4, 3),
@@ -54,16 +56,23 @@ def medium_tile(arch: int) -> str:
     return "medium" if arch < 120 else "medium, 8 warps"
 
 
+def _tiles(tile: Tile, rows: int, columns: int) -> int:
+    return cdiv(rows, tile.rows) * cdiv(columns, tile.columns)
+
+
 def _is_split(x: torch.dtype, weight: torch.dtype) -> bool:
     return x == torch.float32 or weight not in (x, torch.int8)
 
 
-def tiles_to_try(decoding: bool, x: torch.dtype, weight: torch.dtype) -> list[str]:
-    """The likeliest first. Each fits the current card."""
+def tiles_to_try(decoding_rows: int, out: int, x: torch.dtype, weight: torch.dtype) -> list[str]:
+    """The likeliest first. Each fits the current card. A pass has 0 `decoding_rows`."""
     if _is_split(x, weight):
-        return ["split decoding" if decoding else "split"]
-    if decoding:
-        return ["wide decoding", "decoding"]
+        return ["split decoding" if decoding_rows else "split"]
+    if decoding_rows:
+        sizes = "decoding 128 rows", "decoding 64 rows", "wide decoding", "decoding"
+        names = [name for name in sizes if TILES[name].rows <= max(decoding_rows, 32)]
+        busy = [name for name in names if _tiles(TILES[name], decoding_rows, out) >= ENOUGH_TILES]
+        return busy + [name for name in reversed(names) if name not in busy]
     arch = architecture()
     return list(dict.fromkeys([training_tile(arch, weight), "narrow training", medium_tile(arch)]))
 
@@ -82,7 +91,7 @@ def choose_tile(x: Tensor, weight: Tensor, columns: int) -> Tile:
     if rows > 128:
         names.insert(0, training_tile(architecture(), weight.dtype))
     for tile in (TILES[name] for name in (*names, "wide decoding")):
-        if cdiv(rows, tile.rows) * cdiv(columns, tile.columns) >= ENOUGH_TILES:
+        if _tiles(tile, rows, columns) >= ENOUGH_TILES:
             return tile
     return TILES["decoding"]
 

@@ -12,13 +12,12 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 import fastppo
-from fastppo.backends import TRITON
+from fastppo.backends import TRITON, flash
 from fastppo.model.families import blueprint_of, fused
 from fastppo.model.generate import graphs
 from fastppo.model.io.checkpoint import Checkpoint
 from fastppo.model.placement import Placement
 from fastppo.model.sizes import without_weights
-from fastppo.ops import gpu_attention
 
 triton = pytest.importorskip("triton")
 aten = torch.ops.aten
@@ -131,7 +130,7 @@ def on_meta(monkeypatch):
     monkeypatch.setattr(triton.JITFunction, "run", launch)
     monkeypatch.setattr(TRITON, "obstacle", lambda op, device: None)
     monkeypatch.setattr(TRITON, "device_type", "meta")
-    monkeypatch.setattr(gpu_attention, "has_flash", lambda device: device.type == "meta")
+    monkeypatch.setattr(flash, "is_available", lambda device: device.type == "meta")
     monkeypatch.setattr(graphs, "capture", capture)
     monkeypatch.setattr("fastppo_kernels.tiles.architecture", lambda: 90)
 

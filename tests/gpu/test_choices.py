@@ -1,5 +1,6 @@
 """What is done with verdicts, which a script hands out here. test_choosing.py has real ones."""
 
+import datetime
 import json
 from types import SimpleNamespace
 
@@ -96,14 +97,22 @@ def test_a_cache_that_cannot_be_written_is_said(card, caplog, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("end", "then"), [(SystemExit(), "triton"), (KeyboardInterrupt(), "cuda")], ids=repr
+    ("end", "times", "then"),
+    [(SystemExit(), 1, "cuda"), (SystemExit(), 2, "triton"), (KeyboardInterrupt(), 2, "cuda")],
+    ids=repr,
 )
-def test_a_kernel_that_ended_the_process_is_blamed_and_a_user_is_not(card, end, then):
+def test_only_a_kernel_that_ends_the_process_twice_is_blamed_and_only_for_that_day(
+    card, end, times, then
+):
     card.outcomes["cuda"] = end
-    with pytest.raises(type(end)):
-        start()
+    for _ in range(times):
+        with pytest.raises(type(end)):
+            start()
     card.outcomes["cuda"] = 1.0
     assert start() == then
+    path = Choices(CPU).verdicts.path
+    path.write_text(path.read_text().replace(str(datetime.date.today()), "2020-02-02"))
+    assert start() == "cuda"
 
 
 def test_a_lack_of_memory_is_not_remembered(card):

@@ -8,10 +8,8 @@ import tiny
 import torch
 
 import fastppo
-from fastppo import ranks
-from fastppo.backends import CPU, TRITON, VENDOR, choices_on
+from fastppo.backends import CPU, TRITON, VENDOR, choices_on, flash
 from fastppo.check import trials
-from fastppo.ops import gpu_attention
 
 pytestmark = pytest.mark.skipif(not TRITON.interpreted, reason="see test_without_a_card.py")
 DEVICE = torch.device("cpu")
@@ -23,7 +21,7 @@ def clock(monkeypatch, tmp_path):
     clock = SimpleNamespace(now=0.0)
     library = stand_ins.flash_attention()
     monkeypatch.setenv("FASTPPO_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(gpu_attention, "has_flash", lambda device: True)
+    monkeypatch.setattr(flash, "is_available", lambda device: True)
     monkeypatch.setattr(CPU, "device_type", "none")
     for backend in (TRITON, VENDOR):
         monkeypatch.setattr(backend, "device_type", "cpu")
@@ -67,11 +65,8 @@ def test_wrong_raising_and_slow_kernels_are_passed_over(clock, monkeypatch, tmp_
     folder = tiny.save(tmp_path, num_hidden_layers=1, hidden_size=32, intermediate_size=48)
     cpu_trainer = new_trainer(folder, backend="cpu", activations="float")
     expected = gradient(cpu_trainer)
-    with monkeypatch.context() as patch:  # as the first of two ranks, so that it meets every shape
-        patch.setattr("fastppo.train.kernels.ranks", SimpleNamespace(count=lambda: 2))
-        trainer = new_trainer(folder)
+    trainer = new_trainer(folder)
     at_the_start = choices_on(DEVICE).made()
-    assert ranks.count() == 1
     assert (gradient(trainer) - expected).norm() < 3e-2 * expected.norm()
 
     said = sorted(x for x in caplog.messages if x.startswith("passing over"))
@@ -91,7 +86,7 @@ def test_wrong_raising_and_slow_kernels_are_passed_over(clock, monkeypatch, tmp_
     for question, name in shaped.items():
         ours = question.startswith(("paged", "multi")) and "(backward" not in question
         assert name.startswith("triton/") == ours, question
-    assert {"flash", "triton/16 splits", "triton/wide decoding"} <= set(shaped.values())
+    assert {"flash", "triton/16 splits", "triton/decoding"} <= set(shaped.values())
 
     # A new process reads the file, and the run's own choice stands over it.
     choices_on.cache_clear()

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import fastppo
-from fastppo.backends import TRITON
+from fastppo.backends import TRITON, flash
 from fastppo.check import CASES, quick_check, run_case
 from fastppo.model.generate import graphs, loop, paged
 from fastppo.ops import gpu_attention
@@ -27,7 +27,7 @@ def placed(monkeypatch):
         yield {"device": "cuda"}
         return
     library = stand_ins.flash_attention()
-    monkeypatch.setattr(gpu_attention, "has_flash", lambda device: True)
+    monkeypatch.setattr(flash, "is_available", lambda device: True)
     monkeypatch.setattr(graphs, "capture", stand_ins.capture)
     yield {"device": "cpu", "backend": "triton"}
     library._destroy()
@@ -197,6 +197,23 @@ def test_graphs_have_the_bits_of_plain_steps_and_outlive_a_call(placed, shallow,
     assert len(captures) == 4
 
 
+def test_rows_of_several_adapters_decode_in_graphs(placed, shallow, monkeypatch):
+    """Rows join out of their adapters' order, and one adapter runs out of rows."""
+    monkeypatch.setattr("fastppo.ops.arguments.can_inspect", lambda tensor: False)  # as on a card
+    monkeypatch.setattr(graphs, "SMALLEST_BUCKET", 4)
+    real, captures = graphs.capture, []
+    monkeypatch.setattr(graphs, "capture", lambda *args: captures.append(1) or real(*args))
+    request = tiny.random_rows(2, 1, 3, 2), ["policy", None, "policy", None], [4, 2, 3, 2]
+    actual, expected = (
+        load(shallow, "float32", x, ["v_proj"]).generate(*request, seed=0, batch_size=3)
+        for x in (placed, ON_CPU)
+    )
+    assert actual.reply_ids == expected.reply_ids
+    assert_close(actual.logprobs.cpu(), expected.logprobs, rtol=0, atol=1e-4)
+    assert_close(actual.values.cpu(), expected.values, rtol=0, atol=1e-4)
+    assert 1 <= len(captures) <= 2
+
+
 def test_shared_pages_and_chunks_generate_as_the_cpu_does(placed, shallow, monkeypatch):
     monkeypatch.setattr(paged, "GPU_CHUNK_TOKENS", 23)
     system, first, second = tiny.random_rows(33, 2, 4)
@@ -231,7 +248,7 @@ def test_nan_logits_stop_generation_with_the_cause(placed, shallow, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("name", "flash"),
+    ("name", "whole"),
     [
         ("packed-bfloat16", True),
         ("packed-window-bfloat16", True),
@@ -239,11 +256,11 @@ def test_nan_logits_stop_generation_with_the_cause(placed, shallow, monkeypatch)
         ("interleaved-float32", False),
     ],
 )
-def test_flash_takes_only_half_precision_that_shares_nothing(placed, monkeypatch, name, flash):
-    monkeypatch.setattr(gpu_attention, "_flash", mock.Mock(wraps=gpu_attention._flash))
+def test_flash_takes_only_half_precision_that_shares_nothing(placed, monkeypatch, name, whole):
+    monkeypatch.setattr(flash, "packed", mock.Mock(wraps=flash.packed))
     case = next(case for case in CASES if case.id == f"attention-{name}")
     assert run_case(case, "triton", placed["device"]).passed
-    assert gpu_attention._flash.called == flash
+    assert flash.packed.called == whole
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,19 @@
 """The backend of torch's own calls. They run on the CPU too."""
 
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 
+import numpy as np
 import pytest
+import stand_ins
 import tiny
 import torch
 from torch.testing import assert_close
 
 import fastppo
-from fastppo.backends import VENDOR, decoding, vendor_attention
-from fastppo.check import CASES, run_case
+from fastppo.backends import VENDOR, decoding, flash, vendor_attention
+from fastppo.check import CASES, Case, attention_calls, run_case
 from fastppo.model import placement
 from fastppo.ops.paged_attention import new_pages, paged_attention
 from fastppo.reference.attention import AttentionShape
@@ -79,3 +83,19 @@ def test_a_card_without_bfloat16_keeps_small_gradients(llama, monkeypatch):
         (x - expected).norm() / expected.norm() for x in (gradient(backend="torch"), unscaled)
     ]
     assert errors[0] < 0.01 < errors[1]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_flash_in_two_calls_matches_float64_on_any_forest(monkeypatch, seed):
+    """Among them are pasts, copies, branches within branches, and rows that end inside others."""
+    random = np.random.default_rng(seed)
+    lengths = random.integers(1, 12, random.integers(1, 7)).tolist()
+    shared = [int(random.integers(min(pair) + 1)) for pair in pairwise(lengths)]
+    options = {"lengths": lengths, "shared": shared, "past": seed % 3 * 2, "copies": 1 + seed % 2}
+    for name, function in vars(flash.OVER_A_FOREST).items():
+        monkeypatch.setattr(VENDOR.kernels, name, function)
+    library = stand_ins.flash_attention()
+    case = Case("attention", "own", partial(attention_calls.attention, **options), torch.bfloat16)
+    result = run_case(case, "torch")
+    library._destroy()
+    assert result.passed, result

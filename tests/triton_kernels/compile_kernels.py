@@ -1,8 +1,8 @@
 """Compiles every Triton kernel for the given cards, with no GPU: `make gpu-compile-triton`.
 
 Fails on a spill, on more shared memory than the card has, on a matrix kernel without tensor-core
-instructions, and on a kernel or tile that no workload reaches. For sm_75 it leaves the matrix
-kernels out, as the backend does.
+instructions or with serialised wgmma, and on a kernel or tile that no workload reaches. For sm_75
+it leaves the matrix kernels out, as the backend does.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -50,6 +51,7 @@ class Build:
     spilled: int
     shared: int
     instructions: frozenset[str]
+    serialised: bool
 
     def faults(self, arch):
         if self.spilled:
@@ -58,6 +60,8 @@ class Build:
             yield f"needs {self.shared} bytes of shared memory, of {SHARED_LIMITS[arch]}"
         if self.kernel in MATRIX_KERNELS and not self.instructions:
             yield "has no tensor-core instructions"
+        if self.serialised:
+            yield "has its wgmma serialised by ptxas"
 
 
 class AbsentCard:
@@ -76,6 +80,15 @@ class AbsentCard:
         return GPUTarget("cuda", self.arch, 32)
 
 
+def is_serialised(sass):
+    """ptxas then waits for every wgmma by itself (its warnings C7510 to C7520).
+
+    Otherwise only the last of a group carries the mark that a wait looks for.
+    """
+    products = re.findall(r"\bHGMMA\b[^;]*", sass)
+    return len(products) > 1 and all("gsb0" in x for x in products)
+
+
 def measure(compiled, options):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
@@ -89,7 +102,15 @@ def measure(compiled, options):
     shape = [options.get(key) for key in ("COLUMNS", "ROWS", "DEPTH", "num_warps", "num_stages")]
     tile = next((name for name, tile in TILES.items() if list(tile) == shape), "")
     spilled, found = used["STACK"] + used["LOCAL"], frozenset(TENSOR_CORE.findall(sass))
-    return Build(compiled.name, tile, used["REG"], spilled, compiled.metadata.shared, found)
+    return Build(
+        compiled.name,
+        tile,
+        used["REG"],
+        spilled,
+        compiled.metadata.shared,
+        found,
+        is_serialised(sass),
+    )
 
 
 def builds(workload, arch, seen, kernels=""):
@@ -132,19 +153,22 @@ def unreached(found, arch):
 
 
 def main():
-    from workloads import WORKLOADS
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    from workloads import REAL_MODELS, WORKLOADS
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("archs", type=int, nargs="+", choices=sorted(SHARED_LIMITS))
     parser.add_argument("--only", default="", help="a pattern for the workloads' names")
     parser.add_argument("--kernels", default="", help="a pattern for the kernels' names")
+    parser.add_argument("--real-models", action="store_true", help="also build for their shapes")
     arguments, faults = parser.parse_args(), []
     if fastppo_kernels.INTERPRETED:
         parser.error("TRITON_INTERPRET is set, so nothing would be compiled; unset it")
+    workloads = WORKLOADS | (REAL_MODELS if arguments.real_models else {})
     for arch in arguments.archs:
         seen, found = set(), []
-        for name in filter(re.compile(arguments.only).search, WORKLOADS):
-            for build in builds(WORKLOADS[name], arch, seen, arguments.kernels):
+        for name in filter(re.compile(arguments.only).search, workloads):
+            for build in builds(workloads[name], arch, seen, arguments.kernels):
                 label = f"sm_{arch}  {name:<30}{build.kernel:<35}{build.tile:<17}"
                 usage = f"{build.registers:>3} registers {build.shared / 1024:>4.0f} KiB shared"
                 print(label, usage, *sorted(build.instructions), *build.faults(arch), flush=True)

@@ -46,3 +46,10 @@ def test_a_kernel_or_tile_without_a_workload_is_found():
     missing = tool.unreached([build()], 89)
     assert {"gae_kernel", "training"} <= set(missing)
     assert "linear_kernel" not in missing
+
+
+def test_wgmma_that_each_wait_by_themselves_are_found():
+    first, last = "HGMMA.64x256x16.F32.BF16 R24, gdesc[UR4], R24 ;", "HGMMA.64x256x16 R24, gsb0 ;"
+    assert tool.is_serialised(last + last)
+    assert not tool.is_serialised(first + last)
+    assert not tool.is_serialised("")

@@ -1,4 +1,4 @@
-"""What `compile_kernels.py` compiles: the ops as an 8B Llama, or GPT-2, calls them.
+"""What `compile_kernels.py` compiles: whole steps, and the ops at large and odd shapes.
 
 The tensors are on the meta device. They have real shapes and strides, so each kernel is
 specialised as on a card, and no values, so an op that would wait for the device raises.
@@ -7,6 +7,9 @@ specialised as on a card, and no values, so an op that would wait for the device
 from functools import partial
 
 import torch
+import triton
+from gpu.counted_card import CountedCard, short_step
+from gpu.reference_step import JOBS
 
 from fastppo import ops
 from fastppo.backends import TRITON
@@ -24,6 +27,7 @@ from fastppo.reference.grouped_linear import ExpertGroups
 from fastppo.reference.multi_lora_linear import LowRank
 from fastppo.reference.paged_attention import Places
 from fastppo.weights import HalfWeight, Int8Weight, StackedWeight
+from fastppo_kernels.launch import architecture
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 VOCAB, WIDTH, QKV = 128256, 4096, (4096, 1024, 1024)
@@ -132,21 +136,42 @@ def model_head(dtype):
         )
 
 
-def tried(op, phase, shape):
-    """The kernels that a card would time for this."""
-    offered = candidates(Question(op, phase, shape), torch.device("meta"), ["triton"])
-    return offered.values()
+def tried(op, phase, shape, rows=0):
+    """The kernels of Triton's that a card would time for this."""
+    offered = candidates(Question(op, phase, shape, rows), torch.device("meta"), ["triton"])
+    return [kernels for name, kernels in offered.items() if name.startswith("triton")]
+
+
+def tried_layers(phase, rows, *linears):
+    """Each linear is (its parts, its width, whether it takes the residual)."""
+    for parts, width, residual in linears:
+        shape = LinearShape(sum(parts), width, torch.int8, BF16, BF16)
+        for kernels in tried("multi_lora_linear", phase, shape, rows * (phase == "decoding")):
+            train = phase == "pass" and not residual
+            layer(BF16, rows, parts, train=train, residual=residual, width=width, on=kernels)
+
+
+def tried_head(width, vocab, most=None):
+    shape = LinearShape(vocab, width, BF16, BF16, FP32, head=True)
+    head = describe(HalfWeight(new(vocab, width, dtype=BF16)))
+    for phase, rows in (("pass", 1024), ("decoding", 128), ("backward", 1024)):
+        back = phase == "backward"
+        x, y = new(rows, vocab if back else width, dtype=BF16), new(rows, width if back else vocab)
+        for kernels in tried("multi_lora_linear", phase, shape, rows * (phase == "decoding"))[
+            :most
+        ]:
+            kernels.linear(x, head, back, False, None, None, [], y)
 
 
 def tried_products():
-    for phase, rows in (("pass", 4099), ("decoding", 32)):
-        shape = LinearShape(WIDTH, WIDTH, torch.int8, BF16, BF16)
-        for kernels in tried("multi_lora_linear", phase, shape):
-            layer(BF16, rows, train=phase == "pass", on=kernels)
-            layer(BF16, rows, (WIDTH,), residual=True, on=kernels)
-        head, x = describe(HalfWeight(new(VOCAB, WIDTH, dtype=BF16))), new(rows, WIDTH, dtype=BF16)
-        for kernels in tried("multi_lora_linear", phase, shape._replace(weight=BF16)):
-            kernels.linear(x, head, False, False, None, None, [], new(rows, VOCAB))
+    tried_layers("pass", 4099, (QKV, WIDTH, False), ((WIDTH,), WIDTH, True))
+    tried_layers("decoding", 128, ((WIDTH,), WIDTH, True))
+    tried_head(WIDTH, VOCAB, most=1)
+
+
+def products_of_qwen3():
+    tried_layers("decoding", 128, ((2048, 1024, 1024), 2048, False), ((6144, 6144), 2048, False))
+    tried_head(2048, 151936)
 
 
 def invariant_products():
@@ -156,15 +181,19 @@ def invariant_products():
 
 def tried_attention():
     shape = AttentionShape(8, 4, 128, 512, 4096, 5120, 128, 128, False, 0, 0.1, 0.0)
-    qkv, keys = new(4099, 6144, dtype=BF16), new(4099).long()
+    qkv, keys = new(4099, 6144, dtype=BF16, grad=True), new(4099).long()
     for kernels in tried("attention", "forest", HeadsShape(shape, BF16)):
-        attention(kernels, qkv, Forest(keys, keys, keys, keys, 2000, None), None, shape)
+        backward(attention(kernels, qkv, Forest(keys, keys, keys, keys, 2000, None), None, shape))
     pages = new_pages(TRITON.kernels, shape, 1000, BF16, qkv.device)
     for phase in ("pass", "decoding"):
         for kernels in tried("paged_attention", phase, HeadsShape(shape, BF16)):
             paged_attention(
                 kernels, qkv, Places(new(32, 77).long(), keys, keys), None, shape, pages
             )
+
+
+def reference_step(name, gigabytes):
+    short_step(JOBS[name], CountedCard(gigabytes, architecture(), triton.JITFunction.run))
 
 
 WORKLOADS = {
@@ -208,4 +237,9 @@ WORKLOADS = {
     "attention bf16, odd": partial(attending, BF16, 100, 1, 100),
     "attention fp32, interleaved": partial(attending, FP32, 64, 1, 32, interleaved=True),
     "attention fp32, wide": partial(attending, FP32, 256, 2, 256),
+}
+REAL_MODELS = {
+    "Qwen3-1.7B's step": partial(reference_step, "1.7b", 80),
+    "Qwen3-8B's step": partial(reference_step, "8b", 24),
+    "products tried for Qwen3-1.7B": products_of_qwen3,
 }

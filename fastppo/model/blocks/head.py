@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastppo.backends import kernels_for
+from fastppo.backends.chosen import for_head
 from fastppo.ops.multi_lora_linear import lora_linear
 from fastppo.weights import HalfWeight, Weight
 
@@ -29,7 +30,7 @@ class Head:
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """float32 logits [rows, vocab], before the soft cap."""
-        kernels = kernels_for("multi_lora_linear", self.backend, hidden)
+        kernels = for_head(kernels_for("multi_lora_linear", self.backend, hidden))
         if isinstance(self.weight, HalfWeight):
             hidden = hidden.to(self.weight.data.dtype)
         return lora_linear(

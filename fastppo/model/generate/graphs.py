@@ -1,19 +1,24 @@
 """A decoding step and its sampling as a CUDA graph: one launch in place of hundreds."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, count
 
 import torch
 from torch import Tensor
 
 from fastppo.errors import first_line, warn_once
+from fastppo.model.blocks.batch import to_device
 from fastppo.model.network import Drawn
 
 SMALLEST_BUCKET = 32
 """Up to this many rows a step's time goes on reading the weights, so padding is nearly free."""
 MOST_GRAPHS = 16
 """Each holds its own logits, so the oldest goes when settings or adapters keep changing."""
+Regions = tuple[int, ...]
+"""The rows of a graph that each adapter has, one after another."""
 _PADDING = 0, 0, -1, 0  # a token, its position, its slot and its random numbers
 _ONE_CAPTURE_AT_A_TIME = threading.Lock()
 
@@ -32,59 +37,85 @@ def capture(run: Callable[[], Drawn], device: torch.device) -> tuple[Callable[[]
     return graph.replay, output
 
 
-def bucket(rows: int, slots: int) -> int:
-    """The batch size that a step of `rows` is padded to."""
-    return min(max(1 << (rows - 1).bit_length(), SMALLEST_BUCKET), slots)
+def _regions(counts: Sequence[int], slots: int) -> Regions:
+    """A power of two for each adapter that has rows."""
+    least = max(SMALLEST_BUCKET // len(counts), 1)
+    return tuple(x and min(1 << (max(x, least) - 1).bit_length(), slots) for x in counts)
 
 
 @dataclass
 class _Graph:
     inputs: list[Tensor]
-    replay: Callable[[], None]
-    drawn: Drawn
-    rows: int
-    """Of the last replay. The inputs after them are padding."""
+    replay: Callable[[], None] | None = None
+    drawn: Sequence[Tensor] = ()
+    used: Sequence[int] | None = None
+    """The places of the last replay's rows. The other inputs are padding."""
+
+    def fill(self, given: Sequence[Tensor], places: list[int]) -> slice | Tensor:
+        """Returns the index of those places."""
+        index: slice | Tensor = slice(len(places))
+        if places != list(range(len(places))):
+            index = to_device(torch.tensor(places), given[0].device)
+        stale = self.used is None or not set(self.used) <= set(places)
+        for static, own, padding in zip(self.inputs, given, _PADDING, strict=True):
+            if stale:
+                static.fill_(padding)
+            static[index] = own
+        self.used = places
+        return index
 
 
 class Graphs:
     """Replays steps on static inputs, padded with rows whose slot is -1.
 
+    A graph fixes each row's adapter, so every adapter has a region of the inputs to itself.
     It holds nothing of the model, so it can be kept for as long as the model lives.
     """
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
-        self._graphs: dict[Hashable, _Graph] = {}
-        self._captures = True
+        self._graphs: dict[tuple[Hashable, Regions], _Graph] = {}
+        self.captures = True
+        """False once a capture has failed."""
 
-    def run(self, key: Hashable, step: Callable[..., Drawn], *given: Tensor) -> Drawn:
-        """`step(tokens, positions, slots, numbers)`, which running twice must not harm.
+    def _regions_for(self, key: Hashable, counts: Sequence[int]) -> Regions:
+        """A graph's that is there, if they have room and are less than twice too large."""
+        wanted = _regions(counts, self._slots)
+        known = (regions for own, regions in self._graphs if own == key)
+        roomy = [x for x in known if all(map(int.__ge__, x, counts)) and sum(x) < 2 * sum(wanted)]
+        return min(roomy, key=sum, default=wanted)
+
+    def run(
+        self,
+        key: Hashable,
+        step: Callable[..., Drawn],
+        owners: Sequence[int],
+        adapters: int,
+        *given: Tensor,
+    ) -> Drawn:
+        """`step(regions, tokens, positions, slots, numbers)`, which running twice must not harm.
 
         Steps with equal keys do the same to the same memory. The result is valid until the next.
         """
-        if not self._captures:
-            return step(*given)
-        rows = len(given[0])
-        size = bucket(rows, self._slots)
-        graph = self._graphs.get((key, size))
-        inputs = graph.inputs if graph else [x.new_empty((size, *x.shape[1:])) for x in given]
-        for static, own, padding in zip(inputs, given, _PADDING, strict=True):
-            static[:rows].copy_(own)
-            if graph is None or rows < graph.rows:
-                static[rows:].fill_(padding)
-        if graph is None:
-            step(*inputs)  # kernels must be chosen, compiled and loaded before a capture
+        regions = self._regions_for(key, [owners.count(owner) for owner in range(adapters)])
+        free = [count(start) for start in accumulate(regions, initial=0)]
+        graph = self._graphs.get((key, regions)) or _Graph(
+            [x.new_empty((sum(regions), *x.shape[1:])) for x in given]
+        )
+        index = graph.fill(given, [next(free[owner]) for owner in owners])
+        if graph.replay is None:
+            run = partial(step, regions, *graph.inputs)
+            graph.drawn = run()  # kernels must be chosen, compiled and loaded before a capture
             try:
-                graph = _Graph(inputs, *capture(lambda: step(*inputs), given[0].device), rows)
+                graph.replay, graph.drawn = capture(run, given[0].device)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
                 warn_once(f"decoding without CUDA graphs, which is slower: {first_line(error)}")
-                self._captures = False
-                return step(*given)
+                self.captures = False
+                return Drawn._make(x[index] for x in graph.drawn)
             if len(self._graphs) == MOST_GRAPHS:
                 del self._graphs[next(iter(self._graphs))]
-            self._graphs[key, size] = graph
-        graph.rows = rows
+            self._graphs[key, regions] = graph
         graph.replay()
-        return Drawn._make(x[:rows] for x in graph.drawn)
+        return Drawn._make(x[index] for x in graph.drawn)

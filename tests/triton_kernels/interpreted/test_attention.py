@@ -15,6 +15,7 @@ from fastppo.ops.forest import grow
 from fastppo.ops.paged_attention import new_pages, paged_attention
 from fastppo.reference.attention import AttentionShape
 from fastppo.reference.paged_attention import PAGE, Places
+from fastppo_kernels.attention_tiles import TILE_SETS
 from fastppo_kernels.visits import forest_visits, spans_of, visits_of
 
 PAGED = sys.modules["fastppo_kernels.paged_attention"]  # the package's attribute is the function
@@ -42,6 +43,15 @@ def test_odd_heads_and_those_cut_into_columns(dtype, dim):
 def test_half_precision_over_several_blocks():
     forest = {"lengths": (100, 110), "shared": (70,), "past": 30, "group": 1}
     check(attention_calls.attention, torch.float16, **forest, window=90, softcap=2.0)
+
+
+@pytest.mark.parametrize("name", TILE_SETS)
+def test_every_set_of_tiles(monkeypatch, name):
+    """The past is long enough for the widest to have a block without a mask."""
+    for function in ("attention", "attention_backward"):
+        own = partial(getattr(TRITON.kernels, function), tiles=TILE_SETS[name])
+        monkeypatch.setattr(TRITON.kernels, function, own)
+    check(attention_calls.attention, torch.float16, lengths=(9, 30), shared=(4,), past=131, group=1)
 
 
 def test_the_tile_for_long_chunks(monkeypatch):
@@ -72,8 +82,9 @@ def test_the_layers_of_a_pass_share_their_lists():
 
 
 def visited(own, others, window):
-    rows = visits_of(own, others, window).tolist()
-    return {(block, other) for block, row in enumerate(rows) for other in row[1 : 1 + row[0]]}
+    """For each pair of blocks, whether it is masked."""
+    rows = enumerate(visits_of(own, others, window).tolist())
+    return {(block, x // 2): x % 2 for block, row in rows for x in row[1 : 1 + row[0]]}
 
 
 def pairs_of_blocks(forest, tokens, block, window):
@@ -85,8 +96,11 @@ def pairs_of_blocks(forest, tokens, block, window):
     queries = spans_of(block, own)
     keys = spans_of(block, forest.positions, forest.first_query, forest.end_query)
     found = visited(queries, keys, window)
-    assert found == {pair[::-1] for pair in visited(keys, queries, window)}
-    return found, set(map(tuple, (seen.nonzero() // block).tolist()))
+    assert found == {pair[::-1]: x for pair, x in visited(keys, queries, window).items()}
+    for (row, column), masked in found.items():
+        part = seen[row * block :, column * block :][:block, :block]
+        assert masked != (part.shape[1] == block and bool(part.all()))
+    return set(found), set(map(tuple, (seen.nonzero() // block).tolist()))
 
 
 @pytest.mark.parametrize("seed", range(6))

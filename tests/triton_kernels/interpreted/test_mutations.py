@@ -17,6 +17,7 @@ from fastppo.check import CASES, run_case
 PACKAGE = Path(fastppo_kernels.__file__).parent
 BY_ID = {case.id: case for case in CASES}
 LINEAR = ["multi_lora_linear-float-activations-bfloat16", "multi_lora_linear-joined-bfloat16"]
+ALONE = "multi_lora_linear-one-adapter-decoding-bfloat16"
 FOREST = ["attention-packed-window-bfloat16", "attention-forest-bfloat16"]
 PAGED = ["paged_attention-wide-group-bfloat16"]
 GROUPED = ["grouped_linear-float-activations-bfloat16", "grouped_linear-lora-down-bfloat16"]
@@ -30,8 +31,8 @@ WITNESSES = {
     "kl_estimate": ["kl_estimate-no-mask-float32"],
     "kl_exact": ["kl_exact-one-row-float32"],
     "logprobs": ["logprobs-one-row-float32"],
-    "lora": [*LINEAR, "multi_lora_linear-in-place-bfloat16"],
-    "multi_lora_linear": [*LINEAR, "multi_lora_linear-joined-tall-float16"],
+    "lora": [*LINEAR, ALONE, "multi_lora_linear-in-place-bfloat16"],
+    "multi_lora_linear": [*LINEAR, ALONE, "multi_lora_linear-joined-tall-float16"],
     "norm": ["norm-heads-bfloat16", "norm-branch-bfloat16"],
     "paged_attention": PAGED,
     "policy_loss": ["policy_loss-no-mask-float32", "policy_loss-gspo-no-mask-float32"],

@@ -91,7 +91,7 @@ def test_a_row_with_nothing_to_draw_is_reported(options):
 
 
 def test_the_head_spans_several_chunks(monkeypatch):
-    monkeypatch.setattr("fastppo.ops.head.GPU_CHUNK_BYTES", 1)
+    monkeypatch.setattr("fastppo.ops.head.GPU_CHUNK_SHARE", 0)
     monkeypatch.setattr("fastppo.ops.head.GPU_CHUNK_ROWS", 4)
     hidden, weight = torch.randn(11, 9, requires_grad=True), torch.randn(32, 9)
     targets, mask, upstream = torch.randint(32, (11,)), torch.rand(11) < 0.8, torch.randn(11)
