@@ -73,7 +73,7 @@ def _about_model(name: str, settings: InfoSettings, reporter: Reporter) -> None:
 
     run = PPOConfig()
     longest = min(_ROW_TOKENS, blueprint.context)
-    cached = min(run.sizes().batch, run.generation_batch_size) * longest
+    cached = min(run.sizes().batch, run.rows_in_flight) * longest
     columns = [Estimate(x, Lora(), run).memory(longest, cached=cached) for x in sizes]
     for column in columns:
         column["total"] = sum(column.values())

@@ -19,6 +19,7 @@ AdvantageScale = Literal["group", "batch", "none", "mean"]
 JunkKind = Literal["repeated", "empty", "cut-off", "off-topic"]
 LORA_RATE, FULL_RATE = 3e-4, 2e-5
 _BATCH, _GROUP = 32, 8
+_ROWS_IN_FLIGHT = 64
 _FEWEST_REWARD_UPDATES, _MOST_REWARD_EPOCHS = 40, 4
 _IN_GROUPS = "grpo", "rloo"
 _WITH_A_TEACHER = ("distill",)
@@ -62,7 +63,8 @@ class UpdateConfig:
     micro_batch_size: int | None = setting(None, positive=True, resume="free")
     """Also bound a pass to this many rows."""
     gradient_checkpointing: bool = setting(False, resume="free")
-    """Recompute each layer in backward: far less memory, one more forward pass."""
+    """Recompute each layer in backward: far less memory, one more forward pass. A GPU that has
+    too little memory without it turns this on."""
     seed: int = setting(0, most=2**64 - 1, in_eval=True)
     """Fixes the data order, the sampling and new adapters."""
     chat_template_kwargs: dict[str, Any] | None = setting(None, chosen=True, in_eval=True)
@@ -80,7 +82,7 @@ class UpdateConfig:
         return self.learning_rate or (LORA_RATE if adapter.is_lora else FULL_RATE)
 
     def pass_tokens(self, device: torch.device) -> int:
-        """A CPU is fastest on what stays in its caches; a GPU needs more to fill it."""
+        """A CPU is fastest on what stays in its caches; a trainer fits a GPU's to its memory."""
         return self.micro_batch_tokens or (256 if device.type == "cpu" else 2048)
 
 
@@ -122,10 +124,11 @@ class PPOConfig(UpdateConfig):
     """Sample from tokens with at least this share of the likeliest one's probability; 0 is off."""
     stop: tuple[str, ...] = setting((), in_eval=True)
     """Strings that end a reply."""
-    generation_batch_size: int = setting(64, positive=True, resume="free", in_eval=True)
-    """The most replies sampled at once. It does not change the result."""
+    generation_batch_size: int | None = setting(None, positive=True, resume="free", in_eval=True)
+    """The most replies sampled at once; it changes at most a GPU's rounding. None is 64, or for
+    training on a GPU, what its memory holds."""
     kv_cache_gb: float | None = setting(None, positive=True, resume="free", in_eval=True)
-    """Their cache's bound, which does not either. None is half of the free memory."""
+    """Their cache's bound, which changes no result. None is half of the free memory."""
 
     kl_coef: float | None = setting(None, chosen=True)
     """The penalty for each nat of KL from the reference; the starting value if adaptive.
@@ -269,6 +272,10 @@ class PPOConfig(UpdateConfig):
         given = {field.name: getattr(self, field.name) for field in fields(Sampling)}
         given["temperature"] = 1.0 if self.temperature is None else self.temperature
         return Sampling(**given | {"max_new_tokens": longest})
+
+    @property
+    def rows_in_flight(self) -> int:
+        return self.generation_batch_size or _ROWS_IN_FLIGHT
 
     @property
     def distils(self) -> bool:

@@ -15,6 +15,7 @@ from fastppo.train.batching.batches import mini_batches, prompt_batches
 from fastppo.train.batching.memory import memory_limit
 from fastppo.train.batching.prompts import SAMPLING, PromptLimits, PromptRow, seed_for
 from fastppo.train.batching.rows import Rows, rows_of
+from fastppo.train.batching.sizing import SamplingLoad, fitted
 from fastppo.train.control import ScoreControl
 from fastppo.train.kernels import settle_kernels
 from fastppo.train.monitor import metrics
@@ -55,14 +56,16 @@ class PPOAlgorithm:
     ) -> None:
         config = roles.config_for(model, config, PPOConfig)
         roles.check_policy(model, policy)
-        settle_kernels(model, policy, generates=True)
         self.model, self.policy = model, policy
         job = JobTraits.on(model, episodes=environment is not None)._replace(
             learned_reward=is_learned(model, reward, environment is not None),
             calibrated=is_calibrated(model, reward),
             group=objective.needs.replies_a_prompt if objective else None,
         )
-        self.config = config = settled(config, job)
+        config = settled(config, job)
+        replies = SamplingLoad.of(config, job.group)
+        self.config = config = fitted(config, model, policy, replies=replies)
+        settle_kernels(model, policy, min(config.rows_in_flight, replies.rows))
         self.objective = objective or OBJECTIVES[config.algorithm](config)
         self.sampler = choose_sampler(model, config, sampler, environment)
         needs = self.objective.needs

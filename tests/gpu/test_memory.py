@@ -57,7 +57,7 @@ def grpo(**options):
 )
 def test_the_estimate_of_a_cards_passes(on_meta, monkeypatch, layers, prompt, reply, checkpointing):
     """An 8B Llama at a sixteenth of its width, on a card to scale."""
-    monkeypatch.setattr("fastppo.ops.head.GPU_CHUNK_BYTES", 1 << 26)
+    monkeypatch.setattr("fastppo.ops.head.GPU_CHUNK_SHARE", 1 / 32 / 16)
     monkeypatch.setattr(fastppo.memory, "IDLE_SHARE", fastppo.memory.IDLE_SHARE * layers / 32 / 16)
     model = on_meta(config=llama(256, 896, layers, 4, 8016))
     config = grpo(gradient_checkpointing=checkpointing)

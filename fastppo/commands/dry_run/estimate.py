@@ -1,6 +1,6 @@
 """The memory that a rank needs, and the bytes that it sends, from a model's config alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -10,6 +10,7 @@ from fastppo.memory import card_memory, idle_allowance
 from fastppo.model.adapters.adapter import matching
 from fastppo.model.sizes import Sizes
 from fastppo.train.batching.memory import Passes
+from fastppo.train.batching.sizing import CardSizes, SamplingLoad, sizes_for
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Estimate:
     lora: Lora
     config: UpdateConfig
     ranks: int = 1
+    idle_cache: int | None = None
+    """The bytes of KV cache that stay during training. None is a card's usual allowance."""
 
     @property
     def trained(self) -> int:
@@ -44,6 +47,17 @@ class Estimate:
         dtype = torch.float32 if in_float32 else torch.bfloat16
         shapes = sizes.shapes.values()
         return Passes(sizes.blueprint, shapes, sizes.device, dtype, self.config, longest, shared)
+
+    def card_sizes(
+        self, longest: int, frozen_adapters: int, replies: SamplingLoad | None
+    ) -> CardSizes:
+        """As a trainer would choose them, on a card that holds only its model."""
+        sizes = self.sizes
+        free = card_memory(sizes.device) - sizes.layer_bytes - sizes.table_bytes - 4 * self.trained
+        return sizes_for(self.passes(longest, 0), free, self.trained, replies, 2 + frozen_adapters)
+
+    def with_sizes(self, chosen: CardSizes) -> "Estimate":
+        return replace(self, config=chosen.put_into(self.config), idle_cache=chosen.idle_cache)
 
     def memory(
         self,
@@ -78,7 +92,8 @@ class Estimate:
         work = max(passes.training, passes.scoring(2 + frozen_adapters) if cached else 0)
         parts["activations of a micro-batch"] = work
         parts = {name: size for name, size in parts.items() if size}
-        if cache > idle_allowance(sizes.device):  # it is freed before training
+        allowed = idle_allowance(sizes.device) if self.idle_cache is None else self.idle_cache
+        if cache > allowed:  # it is freed before training
             cache = max(cache + passes.prefill - work, 0)
         return parts | ({"KV cache, beyond the activations' room": cache} if cached else {})
 

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from fastppo import hub, ranks
+from fastppo.backends import is_card
 from fastppo.commands.dry_run.estimate import Estimate
 from fastppo.commands.inputs.outline import Outline
 from fastppo.commands.inputs.rewards import RewardSpecs
@@ -23,6 +23,7 @@ from fastppo.text.classifier import ClassifierText
 from fastppo.text.examples import Encoder, Example
 from fastppo.text.marking import CLOSE, OPEN, end_tokens_line, marked
 from fastppo.train.batching.prompts import PromptLimits, PromptRow, columns_of
+from fastppo.train.batching.sizing import SamplingLoad
 from fastppo.train.environments.pool import EnvironmentPool
 from fastppo.train.rewards import Progress, RewardFunction
 from fastppo.train.rewards.function import FunctionReward, ask
@@ -68,12 +69,29 @@ class _Preview:
         ]
         self.reporter.table("The first rows, as the model reads them", header, cells)
 
-    def memory(self, config: UpdateConfig, longest: int, frozen: int = 0, **cache: Any) -> None:
+    def memory(
+        self,
+        config: UpdateConfig,
+        longest: int,
+        frozen: int = 0,
+        replies: SamplingLoad | None = None,
+        rows: int = 0,
+    ) -> None:
+        """`rows` of the `replies` are in flight, unless a GPU chooses otherwise."""
         device = resolve_device(self.job.machine.device)
         sizes = Sizes(self.config, self.job.chosen_base, device, self.blueprint)
-        parts = Estimate(sizes, self.job.lora, config, ranks.count()).memory(
-            longest, frozen, **cache
-        )
+        estimate = Estimate(sizes, self.job.lora, config, ranks.count())
+        if is_card(device):
+            chosen = estimate.card_sizes(longest, frozen, replies)
+            self.reporter.say(f"\nOn this GPU: {chosen}")
+            estimate, rows = estimate.with_sizes(chosen), chosen.rows
+        if replies is None:
+            parts = estimate.memory(longest, frozen)
+        else:
+            actual = replies._replace(prompt_tokens=longest - replies.tokens)
+            cached = actual.cached(min(rows, replies.rows))
+            budget = replies.cache_gb and replies.cache_gb * 1e9
+            parts = estimate.memory(longest, frozen, cached, actual.shared, budget)
         if device.type == "cpu":
             parts["Python, torch and the data"] = peak_memory(device)
         parts["total"] = sum(parts.values())
@@ -116,18 +134,8 @@ def of_ppo(
         preview.classifier(name, limits.render(preview.text, rows[0]))
     _try_rewards(preview, config, rows[0], judges, environments)
     longest = max(map(len, prompts)) + config.max_new_tokens
-    in_flight = min(-(-config.batch_size // ranks.count()), config.generation_batch_size)
     frozen = len(rewards.folders) + bool(config.ema_decay)
-    prompt = longest - config.max_new_tokens
-    group = config.sizes().group
-    preview.memory(
-        config,
-        longest,
-        frozen,
-        cached=-(-in_flight // group) * prompt + in_flight * config.max_new_tokens,
-        shared=prompt if group > 1 else 0,
-        cache_budget=config.kv_cache_gb and config.kv_cache_gb * 1e9,
-    )
+    preview.memory(config, longest, frozen, SamplingLoad.of(config), config.rows_in_flight)
 
 
 def _try_rewards(

@@ -45,13 +45,16 @@ def pages_wanted(request: Request) -> int:
     return min(prompts + sum(in_flight), len(in_flight) * longest_row(request))
 
 
-def pages_allowed(request: Request, layers: Sequence[Layer], dtype: torch.dtype) -> int:
-    """Raises unless the longest row fits alone."""
+def pages_allowed(
+    request: Request, layers: Sequence[Layer], dtype: torch.dtype, held: int = 0
+) -> int:
+    """Raises unless the longest row fits alone. `held` pages, from the last call, count as free."""
     page_bytes = Counter[torch.device]()
     for layer in layers:
         page_bytes[layer.device] += PAGE * bytes_a_token(layer.shape, dtype)
     if request.cache_bytes is None:
         allowed = min(default_budget(device) // size for device, size in page_bytes.items())
+        allowed = max(allowed + held // 2, held)
     else:
         allowed = request.cache_bytes // page_bytes.total()
     if allowed < longest_row(request):

@@ -10,15 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastppo.backends import decoding
 from fastppo.backends.chosen import ChosenKernels
-from fastppo.errors import warn_once
 from fastppo.model.adapters.adapter import Adapter
 from fastppo.model.blocks.batch import Batch, to_device
 from fastppo.model.decoder import Decoder
 from fastppo.model.generate import cache
+from fastppo.model.generate.graphs import Regions
 from fastppo.model.generate.pool import PagePool, pages_for
-from fastppo.model.generate.steps import Span, decode_step, routes_of, spans_of, takes_graphs
-from fastppo.model.generate.storage import Capacity, Storage, borrow, give_back
+from fastppo.model.generate.steps import decode_step, routes_of, spans_of, takes_graphs
+from fastppo.model.generate.storage import Capacity, Storage, borrow, give_back, idle_pages
 from fastppo.model.network import Decoding, Drawing, Drawn, Request
 from fastppo.ops.multi_lora_linear import is_gpu
 from fastppo.reference.paged_attention import PAGE, Places
@@ -58,7 +59,7 @@ class PagedDecoding(Decoding):
         self._adapters = adapters
         self._owner = request.owner
         wanted = cache.pages_wanted(request)
-        allowed = cache.pages_allowed(request, decoder.layers, decoder.dtype)
+        allowed = cache.pages_allowed(request, decoder.layers, decoder.dtype, idle_pages(decoder))
         size = min(wanted, allowed)
         self._scarce = size < wanted
         self._pool = PagePool(size)
@@ -67,13 +68,12 @@ class PagedDecoding(Decoding):
         slots = min(request.most_rows, len(request.prompts))
         needed = Capacity(size, slots, cache.longest_row(request))
         self._graphs = None
-        if takes_graphs(decoder) and len(adapters) > 1:
-            warn_once("several adapters decode without CUDA graphs, which fix each row's adapter")
-        if takes_graphs(decoder) and len(adapters) == 1:
+        self._most_rows = slots
+        if takes_graphs(decoder):
             storage = borrow(decoder, needed, allowed)
             weakref.finalize(self, give_back, decoder, storage)
             self._graphs = storage.graphs
-            self._weights_key = _weights_key(decoder, adapters[0])
+            self._weights_key = tuple(_weights_key(decoder, x) for x in adapters)
         else:
             storage = Storage.of(decoder, needed)
         self.cache = storage.cache
@@ -132,15 +132,18 @@ class PagedDecoding(Decoding):
     def step_and_draw(
         self, rows: Sequence[int], tokens: Tensor, drawing: Drawing, numbers: Tensor
     ) -> Drawn:
-        if self._graphs is None:
-            return drawing(self.step(rows, tokens), numbers)
+        def both(
+            regions: Regions, tokens: Tensor, positions: Tensor, slots: Tensor, numbers: Tensor
+        ) -> Drawn:
+            spans = spans_of(owner for owner, size in enumerate(regions) for _ in range(size))
+            return drawing(self._step(tokens, positions, slots, spans), numbers)
 
-        def both(tokens: Tensor, positions: Tensor, slots: Tensor, numbers: Tensor) -> Drawn:
-            with_padding = [Span(0, 0, len(tokens))]
-            return drawing(self._step(tokens, positions, slots, with_padding), numbers)
-
-        inputs = tokens, *self._advance(rows), numbers
-        return self._graphs.run((self._weights_key, drawing.key), both, *inputs)
+        with decoding(self._most_rows):
+            if self._graphs is None or not self._graphs.captures:
+                return drawing(self.step(rows, tokens), numbers)
+            key, owners = (self._weights_key, drawing.key), list(map(self._owner, rows))
+            inputs = tokens, *self._advance(rows), numbers
+            return self._graphs.run(key, both, owners, len(self._adapters), *inputs)
 
     def _advance(self, rows: Sequence[int]) -> tuple[Tensor, Tensor]:
         """(positions, slots) of these rows' next tokens."""

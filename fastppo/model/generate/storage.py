@@ -14,6 +14,7 @@ from fastppo.memory import idle_allowance
 from fastppo.model.decoder import Decoder
 from fastppo.model.generate.cache import bytes_a_token
 from fastppo.model.generate.graphs import Graphs
+from fastppo.model.network import Network
 from fastppo.ops.paged_attention import new_pages
 from fastppo.reference.paged_attention import PAGE, Pages
 
@@ -43,7 +44,19 @@ class Storage:
         return cls(capacity, cache, tables, Graphs(capacity.slots))
 
 
-_IDLE: WeakKeyDictionary[Decoder, Storage] = WeakKeyDictionary()
+_IDLE: WeakKeyDictionary[Network, Storage] = WeakKeyDictionary()
+_ALLOWED: WeakKeyDictionary[Network, int] = WeakKeyDictionary()
+
+
+def allow_idle(network: Network, size: int) -> None:
+    """The bytes of cache that may stay between calls, from a caller who knows what else runs."""
+    _ALLOWED[network] = size
+
+
+def drop_idle(network: Network) -> bool:
+    """Frees the cache, from now on after every call. Returns whether there was one."""
+    allow_idle(network, 0)
+    return _IDLE.pop(network, None) is not None
 
 
 def _rounded_up(count: int) -> int:
@@ -55,7 +68,12 @@ def _rounded_up(count: int) -> int:
 def _most_kept(decoder: Decoder) -> int:
     """In pages. A larger cache is freed for training; so long a generation hides a capture."""
     page = PAGE * sum(bytes_a_token(layer.shape, decoder.dtype) for layer in decoder.layers)
-    return idle_allowance(decoder.device) // page
+    return _ALLOWED.get(decoder, idle_allowance(decoder.device)) // page
+
+
+def idle_pages(decoder: Decoder) -> int:
+    """Those of the last call, which the next may have although they are not free."""
+    return _IDLE[decoder].capacity.pages if decoder in _IDLE else 0
 
 
 def borrow(decoder: Decoder, needed: Capacity, most_pages: int) -> Storage:

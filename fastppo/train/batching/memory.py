@@ -1,4 +1,4 @@
-"""The bytes that passes over a model allocate: for `--dry-run`, and to refuse a row up front."""
+"""The bytes that passes over a model allocate: to size them, and to refuse a row up front."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from fastppo import ranks
+from fastppo.backends import is_card
 from fastppo.config.defaults import SettledConfig
 from fastppo.config.training import UpdateConfig
 from fastppo.memory import free_memory, waits_on_host
@@ -32,6 +33,8 @@ class Passes:
     longest: int
     shared: int = 0
     half_kv: bool = False
+    group: int = 1
+    """The rows that have the same `shared` tokens."""
 
     @property
     def keys_and_values(self) -> int:
@@ -57,16 +60,18 @@ class Passes:
     @property
     def _prefix(self) -> int:
         """The shared tokens, if they have a pass of their own. It lives while the others run."""
-        return self.shared if self.longest > self.config.pass_tokens(self.device) else 0
+        together = self.shared + self.group * (self.longest - self.shared)
+        return self.shared if together > self.config.pass_tokens(self.device) else 0
 
     @property
     def _own(self) -> int:
         """The tokens of any other pass."""
         return max(self.config.pass_tokens(self.device), self.longest - self._prefix)
 
-    def _logits(self, itemsize: int) -> int:
+    def _logits(self, itemsize: int, beside: int = 0) -> int:
+        """Of a chunk, whose rows each have `beside` bytes more."""
         vocab = self.blueprint.text_config.vocab_size
-        return min(self._own, gpu_chunk_rows(vocab)) * vocab * itemsize
+        return min(self._own, gpu_chunk_rows(vocab, self.device)) * (vocab * itemsize + beside)
 
     @property
     def _recomputed(self) -> int:
@@ -92,8 +97,10 @@ class Passes:
     @property
     def training(self) -> int:
         """The peak on a GPU: in the head, in a layer's backward, or in the prefix's."""
-        in_a_layer = self._recomputed + self._passing
-        head = self._logits(4 + self.dtype.itemsize) + 3 * self._own * self._stream
+        # The stream's two gradients in half precision wait for the launch of LoRA's.
+        in_a_layer = self._recomputed + self._passing + self._stream
+        splits = 4 * self._stream  # the parts of the head's backward
+        head = self._logits(4 + self.dtype.itemsize, splits) + 3 * self._own * self._stream
         past = self._prefix * self.keys_and_values
         # Beside the past lie its gradient so far, and in the last pass the sum with that one's.
         own = 3 * past + max(self._own * in_a_layer, head)
@@ -115,6 +122,11 @@ class Passes:
         return GPU_CHUNK_TOKENS * self._without_gradient
 
 
+def passes_of(model: MultiAdapterModel, config: UpdateConfig, longest: int) -> Passes:
+    shapes = [linear.weight.shape for linear in model.network.linears]
+    return Passes(model.blueprint, shapes, model.device, model.placement.dtype, config, longest)
+
+
 class TokenLimit(NamedTuple):
     tokens: int
     """In a prompt and its reply."""
@@ -123,15 +135,15 @@ class TokenLimit(NamedTuple):
 
 def memory_limit(model: MultiAdapterModel, config: SettledConfig) -> TokenLimit:
     """The same on every rank. It counts the least that is needed, so what it refuses cannot fit."""
-    weights = [linear.weight for linear in model.network.linears]
-    devices = {weight.device for weight in weights}
-    shapes, placement = [weight.shape for weight in weights], model.placement
+    devices = {linear.weight.device for linear in model.network.linears}
+    if is_card(model.device):  # a long row turns it on
+        config = replace(config, gradient_checkpointing=True)
     row = 1 << 30  # so long that a token costs the least that it can
-    passes = Passes(model.blueprint, shapes, model.device, placement.dtype, config, row)
+    passes = passes_of(model, config, row)
     fix = "free some memory" if config.gradient_checkpointing else "turn gradient_checkpointing on"
     for_training = TokenLimit(sum(map(free_memory, devices)) * row // passes.saved, fix)
 
     budget = (config.kv_cache_gb or 0) * 1e9 or sum(map(default_budget, devices))
-    cached = replace(passes, half_kv=placement.half_kv).keys_and_values or 1  # some have no keys
+    cached = replace(passes, half_kv=model.placement.half_kv).keys_and_values or 1  # some have none
     for_sampling = TokenLimit(int(budget) // (PAGE * cached) * PAGE + 1, "raise kv_cache_gb")
     return min(ranks.gather(min(for_training, for_sampling)))

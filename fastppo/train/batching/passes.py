@@ -60,6 +60,11 @@ class Plan:
         new = (size - shared for size, shared in zip(sizes, self._shared, strict=True))
         self._new_before = [0, *accumulate(new)]
 
+    @property
+    def tokens(self) -> int:
+        """The distinct ones, of all rows."""
+        return self._new_before[-1]
+
     def of_rank(self, rank: int | None = None, prefixes: bool = True) -> list[MicroBatch]:
         """By default this rank's. They must run in order, and all of them."""
         own = ranks.share(len(self.loads), rank)

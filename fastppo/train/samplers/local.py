@@ -59,7 +59,7 @@ class LocalSampler(Sampler):
         config = self.config
         return asdict(self.sampling) | {
             "stop": config.stop,
-            "batch_size": config.generation_batch_size,
+            "batch_size": config.rows_in_flight,
             "kv_cache_gb": config.kv_cache_gb,
         }
 

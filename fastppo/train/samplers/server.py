@@ -161,7 +161,7 @@ class ServerSampler(Sampler):
             served[row] = self._read(answer, self.sampling.max_new_tokens)
 
         try:
-            self._server.ask_all(_COMPLETIONS, bodies, take, self.config.generation_batch_size)
+            self._server.ask_all(_COMPLETIONS, bodies, take, self.config.rows_in_flight)
         except ServerError as error:
             error.passing |= error.status == 404  # a restart has lost the adapter
             raise

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Generic, TypeVar
 
 import torch
@@ -19,6 +20,7 @@ from fastppo.train import state as states
 from fastppo.train.batching.passes import Load, MicroBatch, Plan
 from fastppo.train.batching.prompts import Order
 from fastppo.train.batching.rows import RowKind, Rows, rows_of
+from fastppo.train.batching.sizing import accumulate_within_memory, fitted
 from fastppo.train.kernels import settle_kernels
 from fastppo.train.monitor.probes import Probe
 from fastppo.train.update.optimizer import Optimizer, schedule_factor
@@ -96,12 +98,12 @@ class SupervisedAlgorithm(AdapterAlgorithm[Item]):
         trained = model.adapter(adapter)
         if trained.kind != kind or not trained.trainable:
             raise InputError(f"the adapter {adapter!r} must be trainable, with head={kind!r}")
-        settle_kernels(model, adapter, generates=False)
+        settle_kernels(model, adapter)
         self.model = model
-        self.config = config
         self.adapter = adapter
         self.adapters = [adapter]
         max_length = min(config.max_length, model.context)
+        self.config = fitted(config, model, adapter, max_length)
         self.encoder = Encoder(model.text, max_length, config.chat_template_kwargs)
         self.steps = 0
         self._resuming = False
@@ -135,7 +137,6 @@ class SupervisedAlgorithm(AdapterAlgorithm[Item]):
 
     def _backward(self, batch: Sequence[Item]) -> dict[str, Tensor]:
         """Leaves this rank's part of the gradient in the adapter, and returns the batch's means."""
-        self.optimizer.zero_grad()  # an interrupted step may have left some
         bundles = self._bundles(batch)
         count = sum(self.weight(item) for bundle in bundles for item in bundle)
 
@@ -144,8 +145,8 @@ class SupervisedAlgorithm(AdapterAlgorithm[Item]):
             return sums["loss"] / count, {key: x.detach() / count for key, x in sums.items()}
 
         means = {key: torch.zeros((), device=self.model.device) for key in self.reported}
-        plan = Plan(self.config, self.model, list(map(self._bundle_load, bundles)))
-        for part in self.optimizer.accumulate(plan, loss_of):
+        plan_for = partial(Plan, model=self.model, loads=list(map(self._bundle_load, bundles)))
+        for part in accumulate_within_memory(self, plan_for, loss_of):
             for key, value in part.items():
                 means[key] += value
         ranks.add_up(list(means.values()))

@@ -1,6 +1,7 @@
 """The weights that reinforcement learning changes, and how a mini-batch changes them."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from fastppo.errors import InputError
 from fastppo.model.adapters.adapter import Adapter
 from fastppo.model.multi_adapter import REFERENCE
 from fastppo.train.batching.prompts import PRETRAINING, seed_for
+from fastppo.train.batching.sizing import accumulate_within_memory
 from fastppo.train.monitor.metrics import APPROX_KL, RATIO_ERROR, Statistics
 from fastppo.train.objectives import Experience, Objective, Prediction
 from fastppo.train.roles import Role
@@ -57,9 +59,8 @@ class Learner:
     def backward(self, batch: Experience) -> Statistics:
         """Leaves this rank's part of a mini-batch's gradient in the adapters."""
         batch = self.objective.mini_batch(batch.as_mini_batch())
-        self.optimizer.zero_grad()
-        plan = batch.sequences.plan(self.config, self.model)
-        parts = self.optimizer.accumulate(plan, lambda micro: self._loss(batch.take(micro)))
+        plan_for = partial(batch.sequences.plan, model=self.model)
+        parts = accumulate_within_memory(self, plan_for, lambda x: self._loss(batch.take(x)))
 
         # A rank without rows learns the statistics' names from the others.
         names = [name for stats, _ in parts for name in stats]
