@@ -1,10 +1,11 @@
-"""Everything that needs a card, within ten minutes, into one JSON file: `make gpu-check`.
+"""Everything that needs a card, in three calls of under ten minutes each: `make gpu-check`.
 
-It needs the tracked files and no network. With no card it builds, runs the timings at tiny sizes on
-the CPU, and records the other parts as not run.
+A call needs the tracked files, and neither the network nor an earlier call. With no card it builds,
+runs the timings at tiny sizes on the CPU, and records the other parts as not run.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import platform
@@ -20,22 +21,25 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
-import torch
+try:
+    import torch
+except ImportError:
+    sys.exit(f"{sys.executable} has no torch; install it, or name another Python with PYTHON=")
 
 ROOT = Path(__file__).parents[2]
-SHARES = {
-    "build": 100,
-    "choices": 150,
-    "tests": 110,
-    "iteration": 90,
-    "kernels": 70,
-    "sanitizer": 50,
+CALLS = {
+    "correctness": {"build": 100, "tests": 350, "sanitizer": 120},
+    "speed": {"build": 100, "compile": 70, "step": 160, "peers": 240},
+    "candidates": {"build": 100, "compile": 100, "choices": 220, "kernels": 150},
 }
 """Seconds set aside for each part, the most telling first. What one leaves goes to the later ones.
 
 Nothing works without the build, so that may take all of the time.
 """
+SECONDS = 570
+SHARES = {part: seconds for call in CALLS.values() for part, seconds in call.items()}
 NAME = "gpu-check.json"
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-rf", "--tb=line", "-p", "no:cacheprovider"]
 KERNELS = (
@@ -56,6 +60,24 @@ class Part:
     obstacle: str = ""
     in_turn: bool = False
     """One at a time, not side by side."""
+    advice: str = ""
+    """What it leaves out, and how to have that too."""
+
+
+def lacking(*modules):
+    """What to install, or ""."""
+    names = [name for name in modules if importlib.util.find_spec(name) is None]
+    return f"run: pip install {' '.join(names)}" if names else ""
+
+
+def needing(part, *modules):
+    fix = lacking(*modules)
+    return Part([], f"a package is missing; {fix}") if fix else part
+
+
+def cuda_tool(name):
+    folders = [os.environ.get("PATH", ""), f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin"]
+    return shutil.which(name, path=os.pathsep.join(folders))
 
 
 def shards(command, count):
@@ -63,8 +85,7 @@ def shards(command, count):
 
 
 def sanitizer():
-    folders = [os.environ.get("PATH", ""), f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin"]
-    tool = shutil.which("compute-sanitizer", path=os.pathsep.join(folders))
+    tool = cuda_tool("compute-sanitizer")
     if tool is None:
         return Part(
             [], "compute-sanitizer was not found; install the CUDA toolkit, or set CUDA_HOME"
@@ -95,23 +116,43 @@ def timings(rehearse):
 
 
 def build(rehearse):
+    if not shutil.which(os.environ.get("CXX", "c++")):
+        return Part([], "there is no C++ compiler; install g++, or set CXX")
+    cpu = script("build_for_card", "cpu")
+    if not (os.environ.get("CUDACXX") or cuda_tool("nvcc")):
+        return Part([cpu], advice="no CUDA kernels: install the CUDA toolkit, or set CUDA_HOME")
     arch = "90" if rehearse else "".join(map(str, torch.cuda.get_device_capability()))
-    cuda = ["env", f"FASTPPO_CUDA_ARCHS={arch}", *script("build_for_card", "cuda")]
-    return Part([cuda, script("build_for_card", "cpu")])
+    return Part([["env", f"FASTPPO_CUDA_ARCHS={arch}", *script("build_for_card", "cuda")], cpu])
+
+
+def steps(trainer, sizes):
+    return [script("step", "{json}", trainer, size) for size in sizes]
+
+
+def peers(sizes):
+    """TRL takes the smaller size alone, for lack of time."""
+    if fix := lacking("trl", "datasets"):
+        return Part(steps("peft", sizes), in_turn=True, advice=f"for TRL's time too, {fix}")
+    return Part(steps("peft", sizes) + steps("trl", sizes[:1]), in_turn=True)
 
 
 def parts(rehearse):
     workers = min(max((os.cpu_count() or 1) // 2, 1), 8)
     tests = [*PYTEST, "-m", "gpu", "tests/gpu/test_card.py", "tests/gpu/test_model.py"]
+    shares = [script("choices", "{json}", "--share", str(i), str(workers)) for i in range(workers)]
+    sizes = ["tiny"] if rehearse else ["1.7b", "8b"]
+    model = "transformers", "accelerate", "psutil"
     on_a_card = {
-        "choices": Part([script("choices", "{json}")]),
-        "tests": Part(shards(tests, workers)),
-        "sanitizer": sanitizer(),
+        "compile": needing(Part(shares), *model, "triton", "pytest", "tyro"),
+        "choices": needing(Part([script("choices", "{json}")]), *model, "triton", "pytest", "tyro"),
+        "tests": needing(Part(shards(tests, workers)), *model, "triton", "pytest", "peft"),
+        "sanitizer": needing(sanitizer(), *model, "triton", "pytest"),
     }
     return {
-        "build": build(rehearse),
-        "iteration": Part([script("iteration", "{json}", *["--tiny"] * rehearse)]),
-        "kernels": timings(rehearse),
+        "build": needing(build(rehearse), "ninja", "pybind11", "setuptools"),
+        "step": needing(Part(steps("fastppo", sizes), in_turn=True), *model),
+        "peers": needing(peers(sizes), *model, "peft"),
+        "kernels": needing(timings(rehearse), *model),
         **(dict.fromkeys(on_a_card, Part([], no_card())) if rehearse else on_a_card),
     }
 
@@ -162,7 +203,7 @@ def run(part, seconds):
         "status": next((x["status"] for x in reports if x["status"] != "passed"), "passed"),
         "seconds": round(time.monotonic() - start, 1),
         "commands": reports,
-    }
+    } | ({"advice": part.advice} if part.advice else {})
 
 
 def read_json(path):
@@ -192,41 +233,61 @@ def show(name, report):
     print(f"{name}: {report['status']} ({report.get('why') or str(report['seconds']) + ' s'})")
     for command in (x for x in report.get("commands", []) if x["status"] != "passed"):
         print(*(f"    {line}" for line in command["output"][-8:]), sep="\n")
+    for results in (x["results"] for x in report.get("commands", [])):
+        if isinstance(results, dict) and "trainer" in results:
+            took = f"{results['seconds']:.1f} s" if "seconds" in results else "it did not finish"
+            print(f"    {results['trainer']}, {results['job']}: {took}")
+    if "advice" in report:
+        print(f"    {report['advice']}")
     if report["status"] == "timed out":
         print(f"    Alone it has all of the time: make gpu-check PARTS={name}")
     sys.stdout.flush()
 
 
+def call(shares, seconds, rehearse):
+    """Yields (name, report) for each part. The kernels' trials start from nothing."""
+    deadline, known, names = time.monotonic() + seconds, parts(rehearse), list(shares)
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, FASTPPO_CACHE=folder):
+        for index, name in enumerate(names):
+            later = [x for x in names[index + 1 :] if not known[x].obstacle and name != "build"]
+            share = shares[name] / (shares[name] + sum(map(shares.get, later)))
+            report = run(known[name], share * (deadline - time.monotonic()))
+            if rehearse and report["status"] == "passed" and name != "build":
+                why = "at tiny sizes on the CPU; no card was timed"
+                report |= {"status": "rehearsed", "why": why}
+            if name == "compile" and report["status"] == "timed out":
+                report |= {"status": "passed", "advice": "the later parts compile what is left"}
+            yield name, report
+
+
 def main(argv=None):
+    choices = f"the calls {', '.join(CALLS)}, or their parts {', '.join(SHARES)}"
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(SHARES)}; by default all")
+    parser.add_argument("parts", nargs="*", help=f"any of {choices}; by default the three calls")
     parser.add_argument("--out", type=Path, default=Path(), help=f"the folder for {NAME}")
-    parser.add_argument("--seconds", type=float, default=sum(SHARES.values()), help="for the run")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="for each call")
     arguments = parser.parse_args(argv)
-    if unknown := set(arguments.parts) - set(SHARES):
-        parser.error(f"there is no part {min(unknown)!r}; use {', '.join(SHARES)}")
+    named = arguments.parts or CALLS
+    if unknown := set(named) - {*CALLS, *SHARES}:
+        parser.error(f"there is no part {min(unknown)!r}; use {choices}")
 
     rehearse = not torch.cuda.is_available()
-    names = [name for name in SHARES if name in (arguments.parts or SHARES)]
+    calls = [{x: SHARES[x] for x in SHARES if x in named}, *(CALLS[x] for x in CALLS if x in named)]
     machine, path = describe(rehearse), arguments.out / NAME
     earlier = read_json(path) or {}
     done = {name: {"status": "not run", "why": "its turn has not come"} for name in SHARES}
     done |= earlier["parts"] if earlier.get("machine") == machine else {}
-    deadline = time.monotonic() + arguments.seconds
-    known = parts(rehearse)
     arguments.out.mkdir(parents=True, exist_ok=True)
-    for index, name in enumerate(names):
-        later = [x for x in names[index + 1 :] if not known[x].obstacle and name != "build"]
-        share = SHARES[name] / (SHARES[name] + sum(map(SHARES.get, later)))
-        report = done[name] = run(known[name], share * (deadline - time.monotonic()))
-        if rehearse and report["status"] == "passed" and name != "build":
-            report |= {"status": "rehearsed", "why": "at tiny sizes on the CPU; no card was timed"}
-        show(name, report)
-        passed = all(x["status"] == "passed" for x in done.values())
-        whole = {"machine": machine, "passed": passed, "parts": done}
-        path.write_text(json.dumps(whole, indent=1) + "\n")
+    statuses = set()
+    for shares in filter(None, calls):
+        for name, report in call(shares, arguments.seconds, rehearse):
+            done[name] = report
+            statuses.add(report["status"])
+            show(name, report)
+            passed = all(x["status"] == "passed" for x in done.values())
+            whole = {"machine": machine, "passed": passed, "parts": done}
+            path.write_text(json.dumps(whole, indent=1) + "\n")
     print(f"wrote {path}")
-    statuses = {done[name]["status"] for name in names}
     return 1 if statuses & {"failed", "timed out"} else 0 if statuses == {"passed"} else 2
 
 

@@ -41,7 +41,9 @@ def test_without_a_card_the_file_says_what_did_not_run(monkeypatch, tmp_path):
     statuses = {
         name: x["status"] for name, x in report["parts"].items() if x["status"] != "not run"
     }
-    assert statuses == {"build": "passed", "iteration": "rehearsed", "kernels": "rehearsed"}
+    assert statuses == {"build": "passed"} | dict.fromkeys(
+        ("step", "peers", "kernels"), "rehearsed"
+    )
     assert "needs an NVIDIA card" in report["parts"]["choices"]["why"]
     assert not report["passed"]
 
@@ -54,10 +56,29 @@ def test_it_carries_on_past_a_failure(check):
         kernels=python("import sys; open(sys.argv[1], 'w').write('[7]')"),
     )
     parts = report["parts"]
-    statuses = [x["status"] for x in parts.values()]
-    assert statuses == ["passed", "passed", "failed", "passed", "passed", "not run"]
+    statuses = {name: x["status"] for name, x in parts.items() if x["status"] != "passed"}
+    assert statuses == {"tests": "failed", "sanitizer": "not run"}
     assert parts["tests"]["commands"][1]["output"] == ["a mismatch"]
     assert (status, report["passed"], parts["kernels"]["commands"][0]["results"]) == (1, False, [7])
+
+
+def test_every_call_builds_and_has_an_empty_cache_of_its_own(check, tmp_path):
+    log = tmp_path / "caches"
+    note = f"import os; print(os.environ['FASTPPO_CACHE'], file=open({str(log)!r}, 'a'))"
+    assert check(build=python(note))[0] == 0
+    assert len(set(log.read_text().split())) == 3
+    assert all(sum(call.values()) <= driver["SECONDS"] < 600 for call in driver["CALLS"].values())
+
+
+def test_a_missing_tool_is_advice(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setitem(driver, "script", lambda *_: python("pass").commands[0])
+    monkeypatch.setitem(sys.modules, "ninja", None)
+    monkeypatch.setitem(sys.modules, "trl", None)
+    assert main(["speed", "--out", str(tmp_path)]) == 2
+    said = capsys.readouterr().out
+    assert "build: not run (a package is missing; run: pip install ninja)" in said
+    assert "for TRL's time too, run: pip install trl" in said
 
 
 def test_a_part_that_hangs_is_stopped(check):
@@ -66,9 +87,9 @@ def test_a_part_that_hangs_is_stopped(check):
 
 
 def test_parts_add_up_on_one_machine_only(check, monkeypatch):
-    status, report = check("build", "tests", "sanitizer")
+    status, report = check("correctness")
     assert (status, report["passed"]) == (0, False)
-    assert check("choices", "kernels", "iteration")[1]["passed"]
+    assert check("speed", "candidates")[1]["passed"]
     monkeypatch.setattr(torch, "__version__", "another")
     parts = check("tests")[1]["parts"]
     assert [name for name, x in parts.items() if x["status"] != "not run"] == ["tests"]
@@ -77,10 +98,11 @@ def test_parts_add_up_on_one_machine_only(check, monkeypatch):
 @pytest.mark.slow
 def test_the_timings_run_at_tiny_sizes(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert main(["iteration", "kernels", "--seconds=1e5", "--out", str(tmp_path)]) == 2
+    assert main(["step", "peers", "kernels", "--seconds=1e5", "--out", str(tmp_path)]) == 2
     parts = json.loads((tmp_path / "gpu-check.json").read_text())["parts"]
-    timed = parts["iteration"]["commands"][0]["results"]["timed"]
-    assert (timed["step"], timed["ppo/updates"], timed["tokens/responses_len_mean"]) == (1, 4, 4)
+    ours, peft = (parts[name]["commands"][0]["results"] for name in ("step", "peers"))
+    assert ours["reply_tokens"] == peft["reply_tokens"] == 2 * 4 * 6
+    assert ours["updating"][0]["seconds"] > 0
     rows = parts["kernels"]["commands"][0]["results"]["rows"]
     assert {row["case"] for row in rows} == set(CASES) - {
         "one-pass",
