@@ -29,7 +29,7 @@ AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
 # The sources that read the integer dot products. csrc/cpu/dot_int.h refuses any other.
-INTEGER_SOURCES = {"multi_lora_linear.cpp"}
+INTEGER_SOURCES = {"multi_lora_linear.cpp", "matmul_pairs.cpp"}
 
 
 class Build(NamedTuple):

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import mmap
 import os
 import platform
 import re
@@ -15,6 +16,17 @@ from fastppo.errors import warn_once
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 IDLE_SHARE = 1 / 8
+_ROOT = Path("/")
+_CONTROL_GROUPS = {
+    "": ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
+    "memory": (
+        "sys/fs/cgroup/memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        "total_inactive_file",
+    ),
+}
+"""By the controllers that version 2 and version 1 name."""
 
 
 def keep_freed_memory() -> None:
@@ -42,7 +54,42 @@ def free_memory(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0] + cached
     import psutil
 
-    return psutil.virtual_memory().available
+    return min([psutil.virtual_memory().available, *_room_in_control_groups()])
+
+
+def _room_in_control_groups() -> Iterator[int]:
+    """Under the limit of this process's group and of each above it, as a container sets them.
+
+    Files' idle pages count as room, since the kernel frees them first.
+    """
+    listing = _ROOT / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers not in _CONTROL_GROUPS:
+            continue
+        mount, limit, used, idle = _CONTROL_GROUPS[controllers]
+        for level in (Path(group), *Path(group).parents):
+            folder = _ROOT / mount / level.relative_to("/")
+            if (folder / limit).exists() and (most := (folder / limit).read_text()) != "max\n":
+                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield max(0, int(most) - int((folder / used).read_text()) + int(stats[idle]))
+
+
+class Arena:
+    """Bytes of the host's that cost nothing until they are written, and nothing more once idle."""
+
+    def __init__(self, size: int) -> None:
+        self._map = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        self._advise("MADV_HUGEPAGE")
+        self.bytes = torch.frombuffer(self._map, dtype=torch.uint8)
+
+    def give_back(self) -> None:
+        """The system may take the pages. Those that it leaves need no fault when written again."""
+        self._advise("MADV_FREE")
+
+    def _advise(self, name: str) -> None:
+        with contextlib.suppress(AttributeError, OSError):  # not every system has each
+            self._map.madvise(getattr(mmap, name))
 
 
 def card_memory(device: torch.device) -> int:

@@ -15,14 +15,6 @@ namespace fastppo {
 
 constexpr int64_t kPage = 32;  // keys are stored as [positions / 32][head_dim][32]
 
-inline void copy_row(const float* from, int64_t n, float* to) {
-  for_lanes(n, [=](auto at) { at.store(to, at.load(from)); });
-}
-
-inline void zero(float* to, int64_t n) {
-  for_lanes(n, [=](auto at) { at.store(to, Vec{}); });
-}
-
 // Between rows of scores. At a power of two they would all share a few sets of the cache.
 inline int64_t score_stride(int64_t keys) { return round_up(keys, kPage) + 16; }
 
@@ -95,9 +87,10 @@ struct Head {
 // Hands out consecutive pieces of this thread's scratch memory.
 class Pieces {
  public:
-  explicit Pieces(int64_t floats) {
-    thread_local Scratch scratch;
-    next_ = scratch.get(floats);
+  // Two users at once must name different stores.
+  explicit Pieces(int64_t floats, int store = 0) {
+    thread_local Scratch scratch[2];
+    next_ = scratch[store].get(floats);
   }
   float* take(int64_t floats) { return (next_ += floats) - floats; }
 

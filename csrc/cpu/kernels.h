@@ -80,6 +80,14 @@ void linear(const Tensor& x, const Weight& weight, bool transposed, bool integer
             In residual, std::vector<Lora> loras, Out y);
 void lora_gradient(const Tensor& low, const Tensor& x, Out grad);
 
+// grad[rank, columns] = low[rows, rank]^T @ x[rows, columns]
+struct Outer {
+  const float *low, *x;
+  int64_t rows, rank, columns, x_stride;
+  float* grad;
+};
+void lora_gradients(const std::vector<Outer>& outers);
+
 // A pair is a token and one of its experts, numbered token by token. `order` lists the pairs expert
 // by expert, and expert e has those from bounds[e] to bounds[e + 1].
 struct Groups {
@@ -115,6 +123,18 @@ void attention(const Tensor& qkv, const Tensor& past, Indices parents, Indices p
 void attention_backward(const Tensor& qkv, const Tensor& past, Indices parents, Indices positions,
                         In cos, In sin, const AttentionShape& shape, In grad_out, Out grad_qkv,
                         Out grad_past);
+// The same two, on rows that lie anywhere. Those whose entry in `kept` is 0 or more give their keys
+// and values, and get no output. With `rounded`, backward multiplies in 16 bits.
+struct QkvRows {
+  const std::vector<const float*>& rows;
+  int64_t width;
+  const int64_t* kept = nullptr;
+};
+void attention_of_rows(const QkvRows& qkv, const Tensor& past, Indices parents, Indices positions,
+                       In cos, In sin, const AttentionShape& shape, Out out);
+void attention_backward_of_rows(const QkvRows& qkv, const Tensor& past, Indices parents,
+                                Indices positions, In cos, In sin, const AttentionShape& shape,
+                                bool rounded, In grad_out, Out grad_qkv, Out grad_past);
 void paged_attention(const Tensor& qkv, const Tensor& tables, Indices slots, Indices positions,
                      In cos, In sin, const AttentionShape& shape, const Tensor& keys,
                      const Tensor& values, Out out);

@@ -10,6 +10,7 @@ namespace {
 constexpr int64_t kRowsAtOnce = 24;
 constexpr int64_t kStrip = kFloatVectors * kLanes;
 constexpr int64_t kLineFloats = 16;
+constexpr int64_t kWidest = 320;  // a band's sums stay in L1
 
 // Fetches the rows of a band in the order of their addresses, a few lines at a time.
 struct Lookahead {
@@ -28,13 +29,15 @@ struct Lookahead {
   }
 };
 
-void band_gradient(const Tensor& low, const Tensor& x, int64_t first, int64_t last, float* grad) {
-  const int64_t rows = x.size[0], columns = x.size[1], rank = low.size[1], stride = x.stride[0];
+void band_gradient(const Outer& outer, int64_t first, int64_t last) {
+  const int64_t rows = outer.rows, columns = outer.columns, rank = outer.rank;
+  const int64_t stride = outer.x_stride;
+  float* grad = outer.grad;
   const int64_t lines = ceil_div(kRowsAtOnce * kStrip, kLineFloats * ceil_div(rank, kFloatRows));
   for (int64_t row = 0; row == 0 || row < rows; row += kRowsAtOnce) {
     const int64_t depth = std::min(kRowsAtOnce, rows - row);
     const Mode mode = row > 0 ? kAdd : kAssign;
-    const float *left = low.floats(row), *right = x.floats(row);
+    const float *left = outer.low + row * rank, *right = outer.x + row * stride;
     Lookahead next{right + kRowsAtOnce * stride + first, stride, last - first};
     int64_t column = first;
     for (; column + kStrip <= last; column += kStrip) {
@@ -55,13 +58,29 @@ void band_gradient(const Tensor& low, const Tensor& x, int64_t first, int64_t la
 
 }  // namespace
 
+void lora_gradients(const std::vector<Outer>& outers) {
+  struct Band {
+    const Outer& outer;
+    int64_t first, last;
+  };
+  std::vector<Band> bands;
+  int64_t work = 0;
+  for (const Outer& outer : outers) {
+    if (outer.rank == 0) continue;
+    const int64_t width =
+        std::min(kWidest, round_up(ceil_div(outer.columns, thread_count()), kLineFloats));
+    for (int64_t first = 0; first < outer.columns; first += round_up(width, kStrip)) {
+      bands.push_back({outer, first, std::min(outer.columns, first + round_up(width, kStrip))});
+    }
+    work += outer.rows * outer.columns;
+  }
+  parallel_for(bands.size(), 1 + work / std::max<size_t>(1, bands.size()),
+               [&](int64_t i) { band_gradient(bands[i].outer, bands[i].first, bands[i].last); });
+}
+
 void lora_gradient(const Tensor& low, const Tensor& x, Out grad) {
-  const int64_t columns = x.size[1];
-  if (columns == 0 || low.size[1] == 0) return;
-  const int64_t width = round_up(ceil_div(columns, thread_count()), std::max(kStrip, kLineFloats));
-  parallel_for(ceil_div(columns, width), x.size[0] * width, [&](int64_t band) {
-    band_gradient(low, x, band * width, std::min(columns, (band + 1) * width), grad);
-  });
+  lora_gradients(
+      {{low.floats(0), x.floats(0), x.size[0], low.size[1], x.size[1], x.stride[0], grad}});
 }
 
 }  // namespace fastppo

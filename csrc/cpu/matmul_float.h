@@ -32,14 +32,21 @@ template <class T>
 struct Strided {
   T* data;
   int64_t stride;
+
+  INLINE Strided copy() const { return {data, stride}; }
+
+  // As a right factor: vector `v` from `at` on, of the present row.
+  template <class At>
+  INLINE Vec vector(At at, int v) const {
+    return at.load(data + v * kLanes);
+  }
 };
 
 // kContinue starts each chain from the output, so a sum made in pieces has the bits of a whole one.
 enum Mode { kAssign, kAdd, kContinue };
 
-template <int kRows, int kVectors, class At>
-INLINE void matmul_tile(int64_t depth, Left a, Strided<const float> b, Strided<float> c, At at,
-                        Mode mode) {
+template <int kRows, int kVectors, class At, class Right = Strided<const float>>
+INLINE void matmul_tile(int64_t depth, Left a, Right b, Strided<float> c, At at, Mode mode) {
   Vec sums[kRows][kVectors];
   UNROLL for (int i = 0; i < kRows; ++i) {
     UNROLL for (int v = 0; v < kVectors; ++v)
@@ -48,7 +55,7 @@ INLINE void matmul_tile(int64_t depth, Left a, Strided<const float> b, Strided<f
   for (int64_t k = 0; k < depth; ++k, a.data += a.depth_stride, b.data += b.stride) {
     Vec right[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v)
-      right[v] = at.load(b.data + v * kLanes);
+      right[v] = b.vector(at, v);
     UNROLL for (int i = 0; i < kRows; ++i) {
       const Vec left = splat(a.data[i * a.row_stride]);
       UNROLL for (int v = 0; v < kVectors; ++v)
@@ -64,11 +71,12 @@ INLINE void matmul_tile(int64_t depth, Left a, Strided<const float> b, Strided<f
 }
 
 // c[rows, columns] (+)= a[rows, depth] @ b[depth, columns]
-inline void matmul(int64_t rows, int64_t columns, int64_t depth, const Left& left,
-                   const Strided<const float>& right, const Strided<float>& out, Mode mode) {
+template <class Right = Strided<const float>>
+void matmul(int64_t rows, int64_t columns, int64_t depth, const Left& left, const Right& right,
+            const Strided<float>& out, Mode mode) {
   // Field by field: a struct copied whole stalls on the narrower stores that have just built it.
   Left a{left.data, left.row_stride, left.depth_stride};
-  const Strided<const float> b{right.data, right.stride};
+  const Right b = right.copy();
   Strided<float> c{out.data, out.stride};
   for (int64_t i = 0; i < rows; i += kFloatRows) {
     with_rows<kFloatRows>(rows - i, [&](auto count) {

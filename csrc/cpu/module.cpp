@@ -1,8 +1,8 @@
 // The Python module. Each instruction set gets a shared library of its own, so that the linker
 // cannot hand one build's copy of an inline function to another.
 #include "casters.h"
-#include "decode.h"
 #include "isas.h"
+#include "layer.h"
 #include "parallel.h"
 
 namespace fastppo {
@@ -46,18 +46,22 @@ PYBIND11_MODULE(FASTPPO_MODULE, m) {
   KERNEL(activation);
   KERNEL(activation_backward);
   // Not under the kernels' own names: Python's profiler would take one for the other.
-  py::class_<DecodeStep>(m, "DecodeStep", py::module_local())
-      .def(py::init<>())
-      .def("then_norm", &DecodeStep::norm)
-      .def("then_norm_heads", &DecodeStep::norm_heads)
-      .def("then_linear", &DecodeStep::linear)
-      .def("then_attention", &DecodeStep::attention)
-      .def("then_activation", &DecodeStep::activation)
-      .def("then_choose_experts", &DecodeStep::choose_experts)
-      .def("then_grouped_linear", &DecodeStep::grouped_linear)
-      .def("then_mix_experts", &DecodeStep::mix_experts)
-      .def("then_add", &DecodeStep::add)
-      .def("run", &DecodeStep::run, py::call_guard<py::gil_scoped_release>());
+  const py::call_guard<py::gil_scoped_release> released;
+  py::class_<Layer>(m, "Layer", py::module_local())
+      .def(py::init<int64_t, int64_t, bool>())
+      .def("then_norm", &Layer::norm)
+      .def("then_activation", &Layer::activation)
+      .def("then_linear", &Layer::linear)
+      .def("then_attention", &Layer::attention)
+      .def("then_add", &Layer::add)
+      .def("then_choose_experts", &Layer::choose_experts)
+      .def("then_grouped_linear", &Layer::grouped_linear)
+      .def("then_mix_experts", &Layer::mix_experts)
+      .def("record_bytes", &Layer::record_bytes)
+      .def("use_cache", &Layer::use_cache)
+      .def("layer_forward", &Layer::forward, released)
+      .def("layer_backward", &Layer::backward, released);
+  m.def("decode_layers", &Layer::append, released);
 }
 
 }  // namespace fastppo

@@ -25,6 +25,33 @@ std::vector<Run> runs_of(int64_t tokens, GoesOn goes_on) {
   return runs;
 }
 
+// A page as a right factor. No page follows another in memory, so while one is read, the same
+// places of the one that lies `ahead` bytes on are fetched.
+template <class T>
+struct Streamed {
+  const T* data;
+  int64_t stride, ahead;
+
+  INLINE Streamed copy() const { return {data, stride, ahead}; }
+
+  template <class At>
+  INLINE Vec vector(At at, int v) const {
+    const T* from = data + at.i + v * kLanes;
+    if (v * kLanes * sizeof(T) % 64 == 0) {
+      __builtin_prefetch(reinterpret_cast<const char*>(from) + ahead, 0, 2);
+    }
+    if constexpr (sizeof(T) == 4) {
+      return at.load(data + v * kLanes);
+    } else if constexpr (std::is_same_v<At, Full>) {
+      return from_float16(load<HalfVec>(from));
+    } else {
+      HalfVec some{};
+      std::memcpy(&some, from, at.count * sizeof(T));
+      return from_float16(some);
+    }
+  }
+};
+
 // One key head's part of a page of keys or values: float32, or float16 with `half_kv`.
 class Page {
  public:
@@ -42,18 +69,22 @@ class Page {
     }
     for_lanes(n, [&](auto at) {
       const HalfVec rounded = to_float16(at.load(x));
+      if (step == 1 && at.i + kLanes <= n) return store(data_ + 2 * (start + at.i), rounded);
       for (int64_t i = at.i; i < std::min(n, at.i + kLanes); ++i) {
         reinterpret_cast<uint16_t*>(data_)[start + i * step] = rounded[i - at.i];
       }
     });
   }
 
-  const float* read(float* buffer) const {
-    if (!half_) return reinterpret_cast<const float*>(data_);
-    for (int64_t i = 0; i < size_; i += kLanes) {
-      store(buffer + i, from_float16(load<HalfVec>(data_ + 2 * i)));
-    }
-    return buffer;
+  // out (+)= left @ this page, as [depth, columns] from row `first` of rows `stride` long.
+  void multiply(int64_t rows, int64_t columns, int64_t first, int64_t depth, int64_t stride,
+                const Left& left, const Page& next, const Strided<float>& out, Mode mode) const {
+    auto as = [&](auto* data) {
+      using T = std::remove_pointer_t<decltype(data)>;
+      matmul(rows, columns, depth, left,
+             Streamed<T>{data + first * stride, stride, next.data_ - data_}, out, mode);
+    };
+    half_ ? as(reinterpret_cast<uint16_t*>(data_)) : as(reinterpret_cast<float*>(data_));
   }
 
  private:
@@ -84,10 +115,15 @@ struct Cache {
     }
   }
 
-  // Calls `visit(page, tokens, positions)` in order of position, once for each run of the tile's
-  // tokens that see the same page, with the positions on it that any of them sees.
-  template <class Visit>
-  void for_pages(const Head& head, Run tile, int64_t longest, Visit visit) const {
+  // A run of tokens that see the same page, with the positions on it that any of them sees.
+  struct Visit {
+    int64_t page;
+    Run tokens, seen;
+  };
+
+  // In order of position.
+  void find_visits(const Head& head, Run tile, int64_t longest, std::vector<Visit>& visits) const {
+    visits.clear();
     for (int64_t start = 0; start < longest; start += kPage) {
       auto page_of = [&](int64_t token) {
         const bool sees =
@@ -101,7 +137,7 @@ struct Cache {
           seen.begin = std::min(seen.begin, std::max(start, head.oldest(positions[token])));
           seen.end = std::max(seen.end, std::min(start + kPage, positions[token] + 1));
         }
-        if (shared >= 0) visit(shared, Run{first, token}, seen);
+        if (shared >= 0) visits.push_back({shared, {first, token}, seen});
       }
     }
   }
@@ -111,20 +147,30 @@ struct Cache {
     const int64_t longest = 1 + *std::max_element(positions + tile.begin, positions + tile.end);
     const int64_t stride = score_stride(longest), first = tile.begin * group;
     const int64_t rows = tile.end * group - first;
-    Pieces pieces(kPage * dim + rows * (stride + 2 * dim));
-    float *widened = pieces.take(kPage * dim), *probs = pieces.take(rows * stride);
+    Pieces pieces(rows * (stride + 2 * dim));
+    float* probs = pieces.take(rows * stride);
     float *queries = pieces.take(rows * dim), *mixed = pieces.take(rows * dim);
 
     for (int64_t i = 0; i < rows; ++i) {
       head.rotate(qkv + head.q_at(first + i), (first + i) / group, 1, head.shape.scale,
                   queries + i * dim);
     }
-    for_pages(head, tile, longest, [&](int64_t at, Run tokens, Run seen) {
+    thread_local std::vector<Visit> visits;
+    find_visits(head, tile, longest, visits);
+    // All the keys' pages are read, and then all the values'.
+    const size_t count = visits.size();
+    auto page_at = [&](size_t n) {
+      n = std::min(n, 2 * count - 1);
+      return n < count ? Page(keys, visits[n].page, head.index)
+                       : Page(values, visits[n - count].page, head.index);
+    };
+    for (size_t n = 0; n < count; ++n) {
+      const auto [at, tokens, seen] = visits[n];
       const int64_t i = tokens.begin * group - first, start = seen.begin / kPage * kPage;
-      matmul((tokens.end - tokens.begin) * group, round_up(seen.end - start, kLanes), dim,
-             {queries + i * dim, dim}, {Page(keys, at, head.index).read(widened), kPage},
-             {probs + i * stride + start, stride}, kAssign);
-    });
+      page_at(n).multiply((tokens.end - tokens.begin) * group, round_up(seen.end - start, kLanes),
+                          0, dim, kPage, {queries + i * dim, dim}, page_at(n + 1),
+                          {probs + i * stride + start, stride}, kAssign);
+    }
     for (int64_t i = 0; i < rows; ++i) {
       const int64_t end = positions[(first + i) / group] + 1, begin = head.oldest(end - 1);
       float* p = probs + i * stride;
@@ -133,13 +179,13 @@ struct Cache {
       zero(p + end, round_up(end, kPage) - end);
     }
     zero(mixed, rows * dim);
-    for_pages(head, tile, longest, [&](int64_t at, Run tokens, Run seen) {
+    for (size_t n = count; n < 2 * count; ++n) {
+      const auto [at, tokens, seen] = visits[n - count];
       const int64_t i = tokens.begin * group - first;
-      const float* v = Page(values, at, head.index).read(widened) + seen.begin % kPage * dim;
-      matmul((tokens.end - tokens.begin) * group, dim, seen.end - seen.begin,
-             {probs + i * stride + seen.begin, stride}, {v, dim}, {mixed + i * dim, dim},
-             kContinue);
-    });
+      page_at(n).multiply((tokens.end - tokens.begin) * group, dim, seen.begin % kPage,
+                          seen.end - seen.begin, dim, {probs + i * stride + seen.begin, stride},
+                          page_at(n + 1), {mixed + i * dim, dim}, kContinue);
+    }
     for (int64_t i = 0; i < rows; ++i) copy_row(mixed + i * dim, dim, out + head.out_at(first + i));
   }
 };

@@ -29,28 +29,40 @@ inline int64_t thread_count() {
 
 // Below this many elements' worth of work, waking another thread costs more than it saves.
 constexpr int64_t kWorkPerThread = 8192;
+constexpr int64_t kMostThreads = 256;
 
-// Calls `body(begin, end)` over `tasks` tasks of about `cost` elements each. Threads claim
-// shrinking runs, so uneven tasks and uneven cores finish together. The runs differ from call
-// to call: a task's result must not depend on them.
+// Calls `body(begin, end)` over `tasks` tasks of about `cost` elements each. A thread goes through
+// a share of its own in order, so what it fetches ahead is its own, and what it wrote in the last
+// call is likely what it reads. Then it helps the others, so uneven tasks and uneven cores finish
+// together. The runs differ from call to call: a task's result must not depend on them.
 template <class Body>
 void parallel_runs(int64_t tasks, int64_t cost, Body body) {
   if (tasks <= 0) return;
-  const int64_t threads = std::min({thread_count(), tasks, tasks * cost / kWorkPerThread});
+  const int64_t most = std::min({tasks, tasks * cost / kWorkPerThread, kMostThreads});
+  const int64_t threads = most <= 1 ? 1 : std::min(thread_count(), most);
   if (threads <= 1) return body(0, tasks);
 
+  struct alignas(64) Share {
+    std::atomic<int64_t> next;
+  } shares[kMostThreads];
+  for (int64_t i = 0; i < threads; ++i)
+    shares[i].next.store(i * tasks / threads, std::memory_order_relaxed);
   const int64_t shortest = ceil_div(kWorkPerThread / 2, cost);
-  std::atomic<int64_t> next{0};
-  auto worker = [&] {
-    for (int64_t begin = next.load(); begin < tasks;) {
-      const int64_t run = std::max(shortest, (tasks - begin) / (2 * threads));
-      const int64_t end = std::min(tasks, begin + run);
-      if (!next.compare_exchange_weak(begin, end)) continue;
-      body(begin, end);
-      begin = next.load();
+  auto worker = [&](int64_t own) {
+    for (int64_t turn = 0; turn < threads; ++turn) {
+      const int64_t share = (own + turn) % threads, last = (share + 1) * tasks / threads;
+      std::atomic<int64_t>& next = shares[share].next;
+      for (int64_t begin = next.load(); begin < last;) {
+        const int64_t end = std::min(last, begin + std::max(shortest, (last - begin) / 3));
+        if (!next.compare_exchange_weak(begin, end)) continue;
+        body(begin, end);
+        begin = next.load();
+      }
     }
   };
-  auto call = [](int64_t, int64_t, void* context) { (*static_cast<decltype(worker)*>(context))(); };
+  auto call = [](int64_t own, int64_t, void* context) {
+    (*static_cast<decltype(worker)*>(context))(own);
+  };
   if (torch_threads.parallel_for(0, threads, 1, call, &worker) != 0) {
     throw std::runtime_error("a CPU kernel could not allocate its scratch memory");
   }

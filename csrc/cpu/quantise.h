@@ -17,16 +17,6 @@ struct Group {
 
 constexpr int kGroupVectors = kGroup / kLanes;
 
-INLINE IVec round_to_int(Vec x) {
-#if defined(__AVX512F__)
-  return (IVec)_mm512_cvtps_epi32(x);
-#elif defined(__AVX2__)
-  return (IVec)_mm256_cvtps_epi32(x);
-#else
-  return (IVec)(x + 12582912.0f) - 0x4b400000;
-#endif
-}
-
 // Stores one row of a group. Returns lanes that add up to where the row's sums start.
 template <class Format>
 INLINE IVec encode(const IVec (&v)[kGroupVectors], typename Format::Value* to) {

@@ -193,6 +193,45 @@ INLINE void for_lanes(int64_t n, Body body) {
   if (i < n) body(Tail{i, int(n - i)});
 }
 
+inline void copy_row(const float* from, int64_t n, float* to) {
+  for_lanes(n, [=](auto at) { at.store(to, at.load(from)); });
+}
+
+inline void add_row(const float* from, int64_t n, float* to) {
+  for_lanes(n, [=](auto at) { at.store(to, at.load(to) + at.load(from)); });
+}
+
+inline void zero(float* to, int64_t n) {
+  for_lanes(n, [=](auto at) { at.store(to, Vec{}); });
+}
+
+// Sizes are compared as bits, so that a NaN wins.
+INLINE IVec larger_size(IVec sizes, Vec x) {
+  const IVec size = (IVec)abs(x);
+  return size > sizes ? size : sizes;
+}
+
+INLINE float largest_size(const float* x, int64_t n) {
+  IVec sizes{};
+  for_lanes(n, [&](auto at) { sizes = larger_size(sizes, at.load(x)); });
+  return ((Vec)splat_int(max_lanes(sizes)))[0];
+}
+
+INLINE IVec round_to_int(Vec x) {
+#if defined(__AVX512F__)
+  return (IVec)_mm512_cvtps_epi32(x);
+#elif defined(__AVX2__)
+  return (IVec)_mm256_cvtps_epi32(x);
+#else
+  return (IVec)(x + 12582912.0f) - 0x4b400000;
+#endif
+}
+
+// Both rounded to 16-bit integers, in the bits of one vector.
+INLINE Vec paired(Vec low, Vec high) {
+  return (Vec)(((UVec)round_to_int(low) & 0xffff) | ((UVec)round_to_int(high) << 16));
+}
+
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 

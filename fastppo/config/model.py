@@ -32,8 +32,8 @@ class Machine:
         None, resume="free"
     )
     """None is the fastest for each op. On a GPU, invariant makes PPO's first ratio exactly 1."""
-    kv_dtype: KVDtype | None = None
-    """Of keys and values on a CPU. None is float32; float16 halves the KV cache."""
+    kv_dtype: KVDtype | None = setting("auto", chosen=True)
+    """Of keys and values on a CPU. auto is float16 with int8 activations, and otherwise float32."""
     network: NetworkChoice = "auto"
     """auto is the fused decoder if it has the model, or else transformers' modules: generic."""
     trust_remote_code: bool = setting(False, resume="free")

@@ -129,6 +129,9 @@ class PPOConfig(UpdateConfig):
     training on a GPU, what its memory holds."""
     kv_cache_gb: float | None = setting(None, positive=True, resume="free", in_eval=True)
     """Their cache's bound, which changes no result. None is half of the free memory."""
+    keep_activations_gb: float | None = setting(None, resume="free")
+    """On the CPU: the bound on what generation keeps, so that the first update needs no forward
+    pass. The result is the same. None is a third of the free memory, or 0 with checkpointing."""
 
     kl_coef: float | None = setting(None, chosen=True)
     """The penalty for each nat of KL from the reference; the starting value if adaptive.

@@ -20,6 +20,7 @@ from fastppo.model.blocks.layer import Layer
 from fastppo.model.blocks.linear import Linear
 from fastppo.model.blocks.norm import Norm
 from fastppo.model.blocks.passes import TensorPass
+from fastppo.model.native.forest_pass import ForestPass
 from fastppo.model.network import Network, Packed
 from fastppo.model.prefix import Past
 from fastppo.ops.attention import attention
@@ -82,14 +83,15 @@ class Decoder(Network):
         recompute: bool = False,
     ) -> Tensor:
         past = None
-        skipped = 0
+        before = packed.tokens[:0].numpy()
         if packed.prefix:
             extend = partial(self._extend, adapters, recompute)
             past = packed.prefix.use((self, *adapters), extend)
-            skipped = len(packed.prefix.tokens)
-        sequences, wanted = without_tails(packed.tokens, packed.lengths, wanted, skipped)
-        batch = pack(sequences, skipped, adapters, wanted, self.device)
-        return self._run(batch, self._over_forest(past), recompute)[0]
+            before = packed.prefix.tokens
+        sequences, wanted = without_tails(packed.tokens, packed.lengths, wanted, len(before))
+        batch = pack(sequences, len(before), adapters, wanted, self.device)
+        native = ForestPass(batch, before, past, gives_past=False)
+        return self._run(batch, self._over_forest(past), native, recompute)[0]
 
     def append(self, batch: Batch[Places], cache: Sequence[Pages]) -> Tensor:
         """Writes the batch's tokens to the cache, and returns its wanted rows' hidden states."""
@@ -135,7 +137,8 @@ class Decoder(Network):
         """The past, with the tokens from `start` on after it. Each adapter's rows stay together."""
         nothing = [torch.zeros(0, dtype=torch.int64)] * len(adapters)
         batch = pack([tokens], start, adapters, nothing, self.device)
-        _, added = self._run(batch, self._over_forest(past), recompute, keep=True)
+        native = ForestPass(batch, tokens[:start], past, gives_past=True)
+        _, added = self._run(batch, self._over_forest(past), native, recompute, keep=True)
         if past is None:
             return added
         return [
@@ -147,6 +150,7 @@ class Decoder(Network):
         self,
         batch: Batch[Where],
         attend: Attend[Where],
+        native: ForestPass | None = None,
         recompute: bool = False,
         keep: bool = False,
     ) -> tuple[Tensor, Past]:
@@ -162,6 +166,8 @@ class Decoder(Network):
                 angles = [(cos.to(layer.device), sin.to(layer.device)) for cos, sin in angles]
             own = None if layer.rotary is None else angles[layer.rotary]
             step = partial(self._layer, index, kernels, batch, own, attend, keep)
+            if native and (recorded := native.record(kernels, layer, layer is self.layers[-1])):
+                step = partial(native.layer, index, recorded, layer is self.layers[-1], own)
             if recompute:
                 with saving(x, len(self.layers)):
                     x, kept = checkpoint(step, x, use_reentrant=False, preserve_rng_state=False)

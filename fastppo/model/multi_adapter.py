@@ -95,7 +95,7 @@ class MultiAdapterModel(nn.Module):
         device_map: Literal["auto"] | None = None,
         max_memory: MaxMemory | None = None,
         revision: str | None = None,
-        kv_dtype: KVDtype | None = None,
+        kv_dtype: KVDtype | None = "auto",
         network: NetworkChoice = "auto",
         trust_remote_code: bool = False,
     ) -> "MultiAdapterModel":
@@ -104,7 +104,7 @@ class MultiAdapterModel(nn.Module):
         On the CPU an int8 base multiplies int8 activations, unless `activations` is "float".
         `device_map` spreads the layers over all cards, or over those that `max_memory` names.
         `revision` is a branch, a tag or a commit on the Hub.
-        On the CPU, `kv_dtype="float16"` halves the KV cache; training then rounds alike.
+        With int8 activations, keys and values are float16, in training too: see `kv_dtype`.
         `network` is the fused decoder, or the generic one on transformers' modules; "auto" is the
         first where it can be. `trust_remote_code` lets a model that transformers lacks run its own.
         """
@@ -425,6 +425,8 @@ class MultiAdapterModel(nn.Module):
             return ReplyLoop(network, adapters, sampling, ends, self.vocab_size, stops, turns)
 
         uniform = uniforms(seed, len(ids), sampling.max_new_tokens)
+        if isinstance(seed, Sequence):
+            request = request._replace(seeds=seed)
         return generate_routed(self.network, routed, new_loop, request, uniform)
 
     def _policies(

@@ -39,6 +39,8 @@ class Request(NamedTuple):
     """None is half of the free memory."""
     owners: Sequence[int] = ()
     """With several adapters: the index of each row's."""
+    seeds: Sequence[int] = ()
+    """Each row's, where they were given one by one. A trainer knows its rows by them."""
 
     def owner(self, row: int) -> int:
         return self.owners[row] if self.owners else 0
@@ -59,7 +61,8 @@ class Drawing(Protocol):
     def key(self) -> Hashable:
         """For one network and adapter, drawings with equal keys launch the same work."""
 
-    def __call__(self, hidden: Tensor, numbers: Tensor) -> Drawn: ...
+    def __call__(self, hidden: Tensor, numbers: Tensor, logits: Tensor | None = None) -> Drawn:
+        """`logits` are the network's, if the caller has them."""
 
 
 class Decoding(Protocol):
@@ -86,6 +89,10 @@ class Decoding(Protocol):
         return
 
     def release(self, row: int) -> None: ...
+
+    def finish(self) -> None:
+        """After the last row's release."""
+        return
 
 
 class Network(Protocol):

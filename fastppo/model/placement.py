@@ -9,7 +9,7 @@ from fastppo.errors import InputError
 from fastppo.ops.multi_lora_linear import Activations
 
 Base = Literal["int8", "bfloat16", "float32", "nf4"]
-KVDtype = Literal["float32", "float16"]
+KVDtype = Literal["auto", "float32", "float16"]
 BASES = get_args(Base)
 QUANTISED = "int8", "nf4"
 
@@ -24,7 +24,8 @@ class Placement:
     backend: str | None = None
     layer_devices: tuple[torch.device, ...] = ()
     """For a base that is spread: each layer's device. All else is on `device`."""
-    kv_dtype: KVDtype | None = None
+    kv_dtype: KVDtype | None = "auto"
+    """None is that of the activations. A blueprint may make auto narrower."""
 
     def __post_init__(self) -> None:
         if self.base not in BASES:
@@ -38,8 +39,8 @@ class Placement:
                 "int8 activations need an int8 base on the CPU kernels; leave activations unset"
             )
         if self.kv_dtype not in (None, *get_args(KVDtype)):
-            raise InputError(f"kv_dtype is {self.kv_dtype!r}; use 'float32', 'float16' or None")
-        if self.kv_dtype and not self.on_cpu_kernels:
+            raise InputError(f"kv_dtype is {self.kv_dtype!r}; use 'auto', 'float32' or 'float16'")
+        if self.kv_dtype not in (None, "auto") and not self.on_cpu_kernels:
             raise InputError(
                 "kv_dtype is for the CPU kernels, and elsewhere follows the base; drop it"
             )

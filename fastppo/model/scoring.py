@@ -1,6 +1,6 @@
 """The one pass: padded rows in, each adapter's log-probs, values or scores out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from fastppo.errors import InputError
 from fastppo.model.adapters.adapter import Adapter
 from fastppo.model.blocks.batch import to_device
 from fastppo.model.blocks.head import Head
+from fastppo.model.native.kept import Kept, kept_for
 from fastppo.model.network import Network, Packed
 from fastppo.model.prefix import Prefix
 from fastppo.ops.arguments import as_indices, check_shapes
@@ -141,6 +142,10 @@ def _read(
     entropy = None
     if with_entropy:
         logp, entropy = ops.linear_logprobs_and_entropy(hidden, head.weight, targets, **options)
+    elif (kept := kept_for(adapter)) and kept.temperature == temperature and hidden.requires_grad:
+        logp = _with_kept(
+            kept, layout, hidden, lambda x, y: ops.linear_logprobs(x, head.weight, y, **options)
+        )
     else:
         logp = ops.linear_logprobs(hidden, head.weight, targets, **options)
     return AdapterOutput(
@@ -149,3 +154,22 @@ def _read(
         values=spread(adapter.read(hidden), predicted) if adapter else None,
         hidden=hidden,
     )
+
+
+def _with_kept(
+    kept: Kept, layout: Layout, hidden: Tensor, logprobs: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    """Rows whose target generation drew skip the head: it has kept their log-probs and slopes."""
+    tokens, lengths = layout.packed[:2]
+    parents = torch.arange(len(tokens)) - 1
+    parents[(lengths.cumsum(0) - lengths)[lengths > 0]] = -1
+    slots = torch.tensor(kept.find(tokens.tolist(), parents.tolist()))[layout.wanted(kept.adapter)]
+    known = slots >= 0
+    if not known.any():
+        return logprobs(hidden, layout.targets)
+    known &= kept.drawn[slots] == layout.targets
+    slots, own = slots[known], hidden[known]
+    logp = hidden.new_empty(len(hidden))
+    logp[known] = kept.logprobs[slots] + ((own - own.detach()) * kept.slopes[slots]).sum(1)
+    logp[~known] = logprobs(hidden[~known], layout.targets[~known])
+    return logp

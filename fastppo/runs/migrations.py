@@ -31,7 +31,7 @@ def _places_by_out(record: Row) -> dict[str, list[str]]:
 def _as_it_ran(record: Row) -> Row:
     """Before runs chose any settings, these values were implied."""
     settings = dict(record["settings"])
-    implied: Row = {"chat_template": False, "hold_out": 0, "hold_out_by": "row"}
+    implied: Row = {"chat_template": False, "hold_out": 0, "hold_out_by": "row", "kv_dtype": None}
     if record["command"] == "sft":
         implied |= {"every_turn": True}
     if record["command"] == "reward":

@@ -96,6 +96,7 @@ class PPOAlgorithm:
         """Samples replies and scores them. Every rank gives all the prompts, and gets them all."""
         prompts = rows_of(prompts, "prompts", self.model.text)
         seed = self.sampling_seed if seed is None else seed
+        self.learner.keeping.start_rollout()
         if self.config.resample_flat_groups:
             rollout = without_flat_groups(self._draw, prompts, seed, self.config, self.control)
         else:
@@ -113,7 +114,11 @@ class PPOAlgorithm:
 
     def _draw(self, prompts: Sequence[PromptRow], seed: int) -> ScoredRollout:
         group = self.objective.needs.replies_a_prompt
-        return self.scorer.drawn(self.sampler, self.in_groups(prompts), self.policy, seed, group)
+        rows, keeping = self.in_groups(prompts), self.learner.keeping
+        with keeping.sampling(len(rows), group, self.steps, seed):
+            rollout = self.scorer.drawn(self.sampler, rows, self.policy, seed, group)
+        keeping.drop_flat_groups(rollout, group)
+        return rollout
 
     def step(self, rollout: Rollout) -> dict[str, float]:
         """Learns from a batch of replies, and returns the step's metrics."""

@@ -7,8 +7,8 @@ from fastppo.model.decoder import Decoder
 from fastppo.model.generate.paged import PagedDecoding
 from fastppo.model.generate.steps import FusedStep
 
-PAGE_GB = 32 * 2 * (2 * 2 * 12) * 4 / 1e9
-"""Of the tiny Llama: two layers, each with two key heads of 12."""
+PAGE_GB = 32 * 2 * (2 * 2 * 12) * 2 / 1e9
+"""Of the tiny Llama: two layers, each with two key heads of 12 in float16."""
 
 
 def recorded(monkeypatch, owner, method, note):
@@ -41,7 +41,7 @@ def test_any_end_token_ends_a_reply_and_drops_its_row(model, monkeypatch):
 def test_a_shared_page_is_prefilled_once(model, monkeypatch, batch_size):
     system, first, second = tiny.random_rows(40, 30, 5)
     prompts = [system + first, system + second] * 3
-    read = recorded(monkeypatch, Decoder, "append", lambda _, batch, cache: len(batch.tokens))
+    read = recorded(monkeypatch, FusedStep, "read", lambda _, tokens, *rest: len(tokens))
     model.generate(prompts, max_new_tokens=3, seed=0, batch_size=batch_size)
     # Rows that start later than their twin read its last, unfinished page again.
     again = {64: 0, 2: 6 + 13, 1: 2 * (6 + 13)}[batch_size]

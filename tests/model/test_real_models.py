@@ -8,6 +8,7 @@ import transformers
 
 import fastppo
 from fastppo import MultiAdapterModel, PPOConfig, PPOTrainer
+from fastppo.model.native.forest_pass import ForestPass
 
 OPENINGS = ["The film was", "I went to see", "This story begins", "In my opinion,"]
 
@@ -58,6 +59,7 @@ def test_the_integer_backward_is_close_to_the_float_one(int8, ids, monkeypatch):
         return torch.cat([x.flatten() for x in torch.autograd.grad(loss, list(adapter.factors))])
 
     integer, kernels = gradient(), fastppo.backends.CPU.kernels
+    monkeypatch.setattr(ForestPass, "record", lambda *_: None)  # layers on tensors
     real = kernels.linear
     monkeypatch.setattr(
         kernels,

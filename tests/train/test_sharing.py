@@ -70,7 +70,7 @@ def in_passes(model, sequences, config, weights):
 def test_a_row_has_the_same_bits_alone_and_in_any_forest(folders, monkeypatch, seed):
     draw, base = random.Random(seed), "int8" if seed < 6 else "float32"
     model = MultiAdapterModel.from_pretrained(
-        folders[VARIANTS[seed % 6]], base, kv_dtype="float16" if seed % 4 == 1 else None
+        folders[VARIANTS[seed % 6]], base, kv_dtype="float16" if seed % 4 == 1 else "float32"
     )
     tiny.randomise(model.add_adapter("policy", **{"lora": False} if seed > 9 else {"rank": 4}))
     tiny.randomise(model.add_adapter("critic", rank=3, head="critic"))
@@ -154,7 +154,7 @@ def test_each_distinct_token_is_computed_once(model, embedded, most, repeated):
 def test_a_prompt_too_long_for_the_memory_is_refused_before_any_work(model, embedded, monkeypatch):
     prompts, config = ["good", "w1 " * 70], PPOConfig(steps=1, batch_size=2, max_new_tokens=4)
     with pytest.raises(InputError, match=r"prompt 1 has 71 tokens.* the 65 .*raise kv_cache_gb"):
-        PPOTrainer(model, replace(config, kv_cache_gb=64 * 384e-9 + 1e-9)).train(prompts)
+        PPOTrainer(model, replace(config, kv_cache_gb=64 * 192e-9 + 1e-9)).train(prompts)
     monkeypatch.setattr(memory, "free_memory", lambda device: 250_000)
     with pytest.raises(InputError, match=r"prompt 1 has 71 tokens.*gradient_checkpointing on"):
         PPOTrainer(model, config).train(prompts)

@@ -1,6 +1,7 @@
 """Builds the fused decoder for a family that an `Architecture` describes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -48,6 +49,11 @@ class DecoderBlueprint(Blueprint):
         self.head = architecture.head
         self.transposed = architecture.transposed
         self.attention = architecture.attention
+
+    def suit(self, placement: Placement) -> Placement:
+        """Beside int8 activations, float16 keys and values add no error that can be measured."""
+        halves = placement.integer and placement.kv_dtype == "auto"
+        return replace(placement, kv_dtype="float16") if halves else placement
 
     def their_logits(self, model: PreTrainedModel, prompt: Tensor, reply: Tensor) -> Tensor:
         logits = model(input_ids=torch.cat([prompt, reply])[None], use_cache=False).logits

@@ -37,11 +37,12 @@ class TokenDrawing(Drawing):
         lengths_aside = replace(self.sampling, max_new_tokens=1, min_new_tokens=0)
         return lengths_aside, self.end_tokens, self.vocab_size, self.too_short
 
-    def __call__(self, hidden: Tensor, numbers: Tensor) -> Drawn:
+    def __call__(self, hidden: Tensor, numbers: Tensor, logits: Tensor | None = None) -> Drawn:
         """`numbers` [rows, 3]: a uniform number, 1 if too short to end, and the adapter's index."""
         uniform, short, owners = numbers.unbind(1)
-        with decoding():
-            logits = self.network.logits(hidden)
+        if logits is None:
+            with decoding():
+                logits = self.network.logits(hidden)
         tokens, logprobs = self._sample(logits, uniform, ban=self.too_short == "all")
         if self.too_short == "some":
             both = zip(self._sample(logits, uniform, ban=True), (tokens, logprobs), strict=True)

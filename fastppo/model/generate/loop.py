@@ -131,6 +131,7 @@ class ReplyLoop:
             if live:
                 rows, to_draw = [reply.row for reply in live], self._to_draw(live, uniform)
                 drawn.append(decoding.step_and_draw(rows, tokens.clamp_min(0), *to_draw))
+        decoding.finish()
         self._read()
         return self._result(replies, uniform.shape)
 

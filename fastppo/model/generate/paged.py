@@ -13,16 +13,16 @@ from torch import Tensor
 from fastppo.backends import decoding
 from fastppo.backends.chosen import ChosenKernels
 from fastppo.model.adapters.adapter import Adapter
-from fastppo.model.blocks.batch import Batch, to_device
+from fastppo.model.blocks.batch import to_device
 from fastppo.model.decoder import Decoder
 from fastppo.model.generate import cache
 from fastppo.model.generate.graphs import Regions
 from fastppo.model.generate.pool import PagePool, pages_for
-from fastppo.model.generate.steps import decode_step, routes_of, spans_of, takes_graphs
+from fastppo.model.generate.steps import decode_step, spans_of, takes_graphs
 from fastppo.model.generate.storage import Capacity, Storage, borrow, give_back, idle_pages
 from fastppo.model.network import Decoding, Drawing, Drawn, Request
 from fastppo.ops.multi_lora_linear import is_gpu
-from fastppo.reference.paged_attention import PAGE, Places
+from fastppo.reference.paged_attention import PAGE
 
 _CHUNK_TOKENS, GPU_CHUNK_TOKENS = 512, 8192
 """Prompts are read this many tokens at a time, which bounds the activations."""
@@ -81,7 +81,7 @@ class PagedDecoding(Decoding):
         self._host_tables = np.zeros(self._tables.shape, np.int64)
         self._seats: dict[int, _Seat] = {}
         self._free_slots = list(reversed(range(slots)))
-        self._step = decode_step(decoder, adapters, self.cache, self._tables)
+        self._step = decode_step(decoder, adapters, self.cache, self._tables, request)
 
     def start(self, waiting: Mapping[int, list[int]]) -> Tensor:
         new: list[tuple[int, ...]] = []  # (token, slot, position, owner) of all that must be read
@@ -98,6 +98,7 @@ class PagedDecoding(Decoding):
                 known = self._pool.find(tokens[:-1], owner)
             if not (seat := self._seat(row, len(tokens), known)):
                 break
+            self._step.seat(seat.slot, row, tokens)
             if not twin:
                 unread = range(len(known) * PAGE, len(tokens))
                 new += [(tokens[i], seat.slot, i, owner) for i in unread]
@@ -140,7 +141,7 @@ class PagedDecoding(Decoding):
 
         with decoding(self._most_rows):
             if self._graphs is None or not self._graphs.captures:
-                return drawing(self.step(rows, tokens), numbers)
+                return self._step.draw(self.step(rows, tokens), drawing, numbers)
             key, owners = (self._weights_key, drawing.key), list(map(self._owner, rows))
             inputs = tokens, *self._advance(rows), numbers
             return self._graphs.run(key, both, owners, len(self._adapters), *inputs)
@@ -163,6 +164,9 @@ class PagedDecoding(Decoding):
         self._pool.drop(seat.pages)
         self._free_slots.append(seat.slot)
 
+    def finish(self) -> None:
+        self._step.finish()
+
     def _seat(self, row: int, length: int, known: list[int]) -> _Seat | None:
         self._pool.hold(known)
         missing = pages_for(length) - len(known)
@@ -182,16 +186,10 @@ class PagedDecoding(Decoding):
         for begin in range(0, len(new), self._chunk):
             chunk = new[begin : begin + self._chunk].T
             tokens, slots, positions = self._upload(chunk[:3].copy())
-            owners = chunk[3]
             wanted = ends[(begin <= ends) & (ends < begin + self._chunk)] - begin
-            batch = Batch(
-                tokens=tokens,
-                where=Places(self._tables, slots, positions),
-                routes=routes_of(self._adapters, spans_of(owners.tolist())),
-                wanted=self._upload(wanted),
-                wanted_routes=routes_of(self._adapters, spans_of(owners[wanted].tolist())),
+            parts.append(
+                self._step.read(tokens, positions, slots, chunk[3].tolist(), wanted.tolist())
             )
-            parts.append(self._decoder.append(batch, self.cache))
         return torch.cat(parts)
 
     def _copy_pages(self, pairs: list[tuple[int, int]]) -> None:

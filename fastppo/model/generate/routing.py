@@ -46,6 +46,7 @@ def generate_routed(
             prompts=[request.prompts[row] for row in rows],
             limits=[request.limits[row] for row in rows],
             owners=[own.index(adapters[row]) for row in rows],
+            seeds=request.seeds and [request.seeds[row] for row in rows],
         )
         parts.append(loop.generate(share, uniform[rows]))
     if len(parts) == 1:

@@ -31,7 +31,7 @@ def _timed_calls(device: torch.device, seconds: dict[str, float]) -> Iterator[No
         yield
     for (file, _, name), (_, _, own, *_) in vars(pstats.Stats(calls))["stats"].items():
         name = re.sub(r"<built-in method |<method |_cpu_\w+\.|'| of .*|>", "", name)
-        known = {"fastppo.run": "fastppo's decoding step", "run_backward": "torch's backward ops"}
+        known = {"run_backward": "torch's backward ops"}
         seconds[known.get(name, name) if file == "~" else "Python"] += own
 
 

@@ -17,6 +17,7 @@ from fastppo.train.monitor.metrics import APPROX_KL, RATIO_ERROR, Statistics
 from fastppo.train.objectives import Experience, Objective, Prediction
 from fastppo.train.roles import Role
 from fastppo.train.scorer import Scorer
+from fastppo.train.update.keeping import Keeping
 from fastppo.train.update.optimizer import Optimizer, schedule_factor
 from fastppo.train.update.pretraining import Pretraining
 from fastppo.train.update.sharding import optimizer_for
@@ -37,6 +38,7 @@ class Learner:
                 "kl_kind 'full' needs the policy and the reference to share the base's head; use k1"
             )
         self.pretraining = Pretraining(model, config, pretrain_texts)
+        self.keeping = Keeping(model, config, policy)
         self.adapters = {"policy": model.adapter(policy)}
         """Those that change, by their role in a checkpoint."""
         if scorer.critic and scorer.critic != self.policy:
@@ -60,7 +62,8 @@ class Learner:
         """Leaves this rank's part of a mini-batch's gradient in the adapters."""
         batch = self.objective.mini_batch(batch.as_mini_batch())
         plan_for = partial(batch.sequences.plan, model=self.model)
-        parts = accumulate_within_memory(self, plan_for, lambda x: self._loss(batch.take(x)))
+        with self.keeping.learning(batch.sequences):
+            parts = accumulate_within_memory(self, plan_for, lambda x: self._loss(batch.take(x)))
 
         # A rank without rows learns the statistics' names from the others.
         names = [name for stats, _ in parts for name in stats]

@@ -1,0 +1,113 @@
+"""Fills a `Kept` during one call of `generate`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastppo.backends import CPU
+from fastppo.model.adapters.adapter import Adapter
+from fastppo.model.blocks.head import Head
+from fastppo.model.native.kept import NONE, ROOT, Kept, kept_for
+from fastppo.model.native.recorder import Recorder
+from fastppo.model.network import Request
+from fastppo.ops.arguments import native_softmax
+from fastppo.ops.head import ChunkedHead
+
+_SLOPES_AT_ONCE = 96
+"""Rows that share a read of the head."""
+
+
+class Keeper:
+    def __init__(self, kept: Kept, request: Request, seats: int, head: Head) -> None:
+        self._kept = kept
+        self.records = kept.records
+        self._wanted = [seed in kept.seeds for seed in request.seeds]
+        longest = max(map(len, request.prompts)) + max(request.limits)
+        self._paths = np.full((seats, longest + 1), ROOT)
+        """For each seat, the slot that each position follows."""
+        self._adds = [False] * seats
+        # A row that is not wanted may be the one that reads their start.
+        for prompt in {tuple(x) for x, y in zip(request.prompts, self._wanted, strict=True) if y}:
+            kept.path(prompt, add=True)
+        self._head = ChunkedHead(CPU.kernels, head.weight, head.bias, _SLOPES_AT_ONCE)
+        self._softmax = native_softmax(kept.temperature, head.softcap)
+        self._pulls = torch.empty(_SLOPES_AT_ONCE + seats, head.weight.shape[0])
+        self._waiting: list[tuple[Tensor, Tensor]] = []
+        """(slots, their drawn tokens) of the first rows of `_pulls`."""
+        self._last = torch.zeros(0, dtype=torch.int64)
+
+    @classmethod
+    def wanted(
+        cls,
+        adapters: Sequence[Adapter | None],
+        layers: Sequence[Recorder],
+        request: Request,
+        seats: int,
+        head: Head,
+    ) -> "Keeper | None":
+        kept = kept_for(adapters[0]) if len(adapters) == 1 else None
+        if (
+            not kept
+            or not kept.adapter.keeps_its_network
+            or not all(x.has_backward for x in layers)
+        ):
+            return None
+        rows = [row for row, seed in enumerate(request.seeds) if seed in kept.seeds]
+        tokens = sum(len(request.prompts[row]) + request.limits[row] for row in rows)
+        widths = layers[0].layer.qkv.weight.shape[1], head.weight.shape[1]
+        room = rows and kept.prepare([x.record_bytes for x in layers], *widths, tokens)
+        return cls(kept, request, seats, head) if room else None
+
+    def seat(self, seat: int, row: int, tokens: Sequence[int]) -> None:
+        self._adds[seat] = self._wanted[row]
+        self._paths[seat, 1 : len(tokens) + 1] = self._kept.path(tokens, self._wanted[row])
+
+    def slots(self, tokens: Tensor, positions: Tensor, seats: Tensor) -> Tensor:
+        """Where the layers must write the records of these tokens, which they take next."""
+        paths, slots = self._paths, []
+        for token, at, seat in zip(
+            tokens.tolist(), positions.tolist(), seats.tolist(), strict=True
+        ):
+            slot = paths[seat, at + 1] = self._kept.child(
+                int(paths[seat, at]), token, self._adds[seat]
+            )
+            if slot == NONE or self._kept.written[slot]:
+                slots.append(NONE)
+            else:
+                self._kept.written[slot] = True
+                slots.append(slot)
+        self._last = torch.tensor(slots)
+        return self._last
+
+    def keep_streams(self, streams: Tensor) -> None:
+        """Those tokens', after the last layer."""
+        own = self._last >= 0
+        self._kept.streams[self._last[own]] = streams[own]
+
+    def keep_draws(self, logits: Tensor, drawn: Tensor) -> None:
+        """What follows those tokens. The slope is that of `linear_logprobs`, with its bits."""
+        own = (self._last >= 0) & (drawn >= 0)
+        if not (count := int(own.sum())):
+            return
+        slots, drawn = self._last[own], drawn[own]
+        inputs = logits if count == len(own) else logits[own], drawn, None, *self._softmax
+        logp, stats = torch.empty(count), torch.empty(count, 2)
+        CPU.kernels.logprobs(*inputs, logp, None, stats)
+        self._kept.logprobs[slots] = logp
+        before = sum(len(x) for x, _ in self._waiting)
+        pulls = self._pulls[before : before + count]
+        CPU.kernels.logprobs_backward(*inputs, None, stats, torch.ones(count), None, pulls)
+        self._waiting.append((slots, drawn))
+        if before + count >= _SLOPES_AT_ONCE:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._waiting:
+            slots, drawn = map(torch.cat, zip(*self._waiting, strict=True))
+            slopes = torch.empty(len(slots), self._kept.slopes.shape[1])
+            self._head.back(self._pulls[: len(slots)], slopes)
+            self._kept.slopes[slots] = slopes
+            self._kept.drawn[slots] = drawn
+            self._waiting = []
