@@ -14,7 +14,7 @@ from typing import Any
 from fastppo.patches.imports import Watch
 
 VARIABLE, BASE_VARIABLE = "FASTPPO_ENGINE", "FASTPPO_BASE"
-TRAINERS = "GRPO", "RLOO"
+TRAINERS = "GRPO", "RLOO", "DPO"
 _MODULES = {f"trl.trainer.{name.lower()}_trainer": name for name in TRAINERS}
 _originals: dict[str, Any] = {}
 built: list[str] = []
