@@ -43,9 +43,7 @@ def _parse(argv: list[str]) -> tuple[_Flags, list[str]]:
     if flags.base and not flags.engine:
         raise InputError(f"--base means nothing without --engine; usage: {USAGE}")
     if flags.engine and not imports.exists("trl"):
-        raise InputError(
-            "--engine runs TRL's scripts, and needs it; run: pip install 'fastppo[trl]'"
-        )
+        raise InputError("--engine runs TRL's scripts, and needs it; run: pip install trl")
     return flags, rest
 
 

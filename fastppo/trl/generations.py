@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fastppo import ranks
+from fastppo.errors import InputError
 from fastppo.train.batching.prompts import SAMPLING, SHUFFLING, seed_for
 from fastppo.train.objectives import Experience, Prediction, Signals
 from fastppo.train.ppo import PPOAlgorithm
@@ -46,8 +48,6 @@ class Generations(Translation):
         self._held: dict[int, ScoredGeneration] = {}
         self.last: ScoredGeneration | None = None
         """Of training or of an evaluation, for `log_completions`."""
-        if prompts.an_epoch:
-            self._check(list(prompts.rows(prompts.dataset)))
 
     @property
     def optimizer(self) -> Any:
@@ -57,8 +57,19 @@ class Generations(Translation):
     def batches_an_epoch(self) -> int | None:
         return self.prompts.an_epoch and self.prompts.an_epoch * self._cycle
 
-    def _check(self, rows: Sequence[Any]) -> None:
-        self.algorithm.limits.check(self.algorithm.model.text, rows)
+    def check(self, rows: Sequence[Any]) -> None:
+        """Refuses prompts that leave no room for a completion, in the words of TRL's config."""
+        try:
+            self.algorithm.limits.check(self.algorithm.model.text, rows)
+        except InputError as error:
+            if not (
+                advice := re.search(r"(set|(, or )?lower) max_(prompt|new)_tokens.*", str(error))
+            ):
+                raise
+            kept = str(error)[: advice.start()].rstrip("; ")
+            raise InputError(
+                f"{kept}; lower max_completion_length, or leave long prompts out"
+            ) from None
 
     def backward(self, epoch: int, batches: range) -> Gradient:
         """An update may take part of a generation, several passes over it, or several of them."""
@@ -96,7 +107,7 @@ class Generations(Translation):
     def _generate(self, generation: int) -> ScoredGeneration:
         rows = self.prompts[generation]
         if self.prompts.an_epoch is None:
-            self._check(rows)
+            self.check(rows)
         seed = seed_for(self.args.seed, SAMPLING, generation)
         return self._scored(self.loss, self.algorithm.rollout(rows, seed))
 
@@ -139,7 +150,7 @@ class Generations(Translation):
     def measure(self, dataset: Any) -> tuple[Metrics, int]:
         """As one generation and one micro-batch. Each evaluation has the same random draws."""
         algorithm, args = self.algorithm, self.args
-        self._check(rows := list(self.prompts.rows(dataset)))
+        self.check(rows := list(self.prompts.rows(dataset)))
         loss = copy.copy(self.loss)
         loss.group = args.num_generations_eval or args.num_generations
         prompts = [row for row in rows for _ in range(loss.group)]

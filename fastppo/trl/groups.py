@@ -1,6 +1,6 @@
 """TRL's GRPOTrainer and RLOOTrainer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -134,17 +134,31 @@ class _GroupTrainer(EngineTrainer):
                     reward = RewardModel(reward, tokenizer, args, engine.device)
                 called = as_called_by_trl(reward, lambda: self.state, bool(environment_factory))
                 rewards.append((called, weight))
+            try:
+                return on_engine(engine, config, rewards)
+            except InputError:  # perhaps for want of memory; any other cause comes again
+                if not args.activation_checkpointing:
+                    raise
+            return on_engine(engine, replace(config, gradient_checkpointing=True), rewards)
+
+        def on_engine(engine: MultiAdapterModel, config: PPOConfig, rewards: Any) -> Generations:
             sampler: LocalSampler
             if factories is None:
                 sampler = _CompletionSampler(engine, settled(config))
             else:
                 sampler = EnvironmentSampler(engine, settled(config), factories)
-            sampler.sampling = sampling
             if not rewards and not sampler.rewards:
                 raise InputError("there is no reward; give reward_funcs, or a get_reward method")
             loss = self.loss_kind(args)
             algorithm = PPOAlgorithm(engine, config, rewards, objective=loss, sampler=sampler)
-            return Generations(algorithm, loss, prompts, args)
+            sampler.config, sampler.sampling = algorithm.config, sampling  # with a GPU's sizes
+            generations = Generations(algorithm, loss, prompts, args)
+            held_out = common["eval_dataset"]
+            others = held_out.values() if isinstance(held_out, Mapping) else [held_out]
+            for dataset in (prompts.dataset, *others):
+                if isinstance(dataset, Sized):
+                    generations.check(list(prompts.rows(dataset)))
+            return generations
 
         self.reward_funcs = [reward for reward, _, _ in given]
         self._set_up(translate, with_reference=args.beta != 0, **common)

@@ -40,10 +40,20 @@ class Policy(nn.Module):
         self.config = copy.deepcopy(engine.config)
         self.name_or_path = engine.name
         # Not as submodules: the parameters are those that are trained.
-        vars(self).update(engine=engine, _given=given)
+        vars(self).update(engine=engine, _given=given, _current=given)
 
     engine: MultiAdapterModel
     _given: Any
+    _current: Any
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            raise AttributeError(
+                f"a model on fastppo's engine has no {name!r}; "
+                "its as_transformers() gives the model of transformers or PEFT"
+            ) from None
 
     @property
     def device(self) -> torch.device:
@@ -60,6 +70,7 @@ class Policy(nn.Module):
             raise InputError(f"only one of {folder} and this trainer has LoRA; match peft_config")
         saved.check_whole(folder)
         peft_format.check_origin(folder, self.adapter, engine.origin, any_base=False)
+        self.changed()
         if isinstance(self.adapter, FullAdapter):
             full_format.read_into(self.adapter, folder)
         else:
@@ -67,22 +78,30 @@ class Policy(nn.Module):
             weights = {f"{POLICY}/{name}": x.detach() for name, x in stored.items()}
             restore_weights(engine, {POLICY: self.adapter}, weights)
 
+    def changed(self) -> None:
+        """To be called when the weights have."""
+        vars(self)["_current"] = None
+
     def as_transformers(self) -> Any:
         """With the present weights: the script's own model, or else one that is loaded now."""
+        if self._current is None:
+            with tempfile.TemporaryDirectory() as folder:
+                self.save_pretrained(folder)
+                vars(self)["_current"] = self._with_weights_in(folder)
+        return self._current
+
+    def _with_weights_in(self, folder: str) -> Any:
         model = self._given
-        with tempfile.TemporaryDirectory() as folder:
-            self.save_pretrained(folder)
-            if not self.adapter.is_lora:
-                trained = self._loaded(folder).to(self.device)
-                if model is None:
-                    return trained
-                model.load_state_dict(trained.state_dict())
-            elif model is None:
-                base = self._loaded(self.engine.name, revision=self.engine.revision)
-                return peft.PeftModel.from_pretrained(base.to(self.device), folder)
-            else:
-                weights = load_file(Path(folder, peft_format.WEIGHTS))
-                peft.set_peft_model_state_dict(model, weights, model.active_adapter)
+        if model is None and self.adapter.is_lora:
+            base = self._loaded(self.engine.name, revision=self.engine.revision)
+            return peft.PeftModel.from_pretrained(base.to(self.device), folder)
+        if model is None:
+            return self._loaded(folder).to(self.device)
+        if self.adapter.is_lora:
+            weights = load_file(Path(folder, peft_format.WEIGHTS))
+            peft.set_peft_model_state_dict(model, weights, model.active_adapter)
+        else:
+            model.load_state_dict(self._loaded(folder).state_dict())
         return model
 
     def _loaded(self, name: str, **options: object) -> Any:
@@ -104,7 +123,9 @@ class Policy(nn.Module):
         return self.as_transformers().generate(*arguments, **options)
 
     def merge_and_unload(self, **options: Any) -> Any:
-        return self.as_transformers().merge_and_unload(**options)
+        merged = self.as_transformers().merge_and_unload(**options)
+        vars(self).update(_given=None, _current=None)  # that one has lost its adapter
+        return merged
 
     def push_to_hub(self, *arguments: Any, **options: Any) -> Any:
         return self.as_transformers().push_to_hub(*arguments, **options)
@@ -229,7 +250,7 @@ def _check_arguments(model: Any, peft_config: Any, tokenizer: Any) -> Any:
             "not compute; drop it, or use TRL's own trainer"
         )
     if peft_config is not None and peft_config.lora_dropout:
-        warn_once("lora_dropout is off on fastppo's engine, so that training sees what was sampled")
+        warn_once("lora_dropout has no effect: in fastppo, dropout is off")
     return peft_config
 
 

@@ -1,7 +1,7 @@
 """The prompts of each generation, in TRL's order."""
 
 import itertools
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import torch
@@ -31,6 +31,12 @@ class PromptSource:
         self._size = args.generation_batch_size // args.num_generations
         if dataset is None and not (episodes and args.max_steps > 0):
             raise InputError("give a train_dataset, or an environment_factory and max_steps")
+        if isinstance(dataset, Mapping | str) or not hasattr(
+            [] if dataset is None else dataset, "__getitem__"
+        ):
+            raise InputError(
+                f"train_dataset is a {type(dataset).__name__}; give one split of a data set"
+            )
         self.dataset: Any = [{}] * self._size if dataset is None else dataset
         self._args, self._episodes = args, episodes
         self._stream: Iterator[tuple[int, list[Row]]] = iter(())

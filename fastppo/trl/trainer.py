@@ -188,10 +188,13 @@ class EngineTrainer(_BaseTrainer):
         epochs = math.ceil(total / updates)
         first_epoch, done = self._init_training_state(total, updates, epochs, folder, None)
         self._begin(total, folder)
-        for epoch in range(first_epoch, epochs):
-            if self.control.should_training_stop:
-                break
-            self._epoch(epoch, range(done if epoch == first_epoch else 0, batches, each))
+        try:
+            for epoch in range(first_epoch, epochs):
+                if self.control.should_training_stop:
+                    break
+                self._epoch(epoch, range(done if epoch == first_epoch else 0, batches, each))
+        finally:
+            self.model.write_back()
         samples = total * self.get_total_train_batch_size(args)
         return self._finalize_training(None, samples, self._start)
 
@@ -246,6 +249,7 @@ class EngineTrainer(_BaseTrainer):
         norm = optimizer.clip()
         self._tell("on_pre_optimizer_step")
         optimizer.apply()
+        self.model.changed()
         self._tell("on_optimizer_step")
         optimizer.zero_grad()
         self._last_update = norm, self._get_learning_rate()
@@ -274,11 +278,6 @@ class EngineTrainer(_BaseTrainer):
                 logs[name] = fmean(known) if known else None
             self._pending.clear()
         super().log(logs, start_time)
-
-    def _finalize_training(self, *arguments: Any) -> TrainOutput:
-        output = super()._finalize_training(*arguments)
-        self.model.write_back()
-        return output
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """The data set itself: the engine forms its own batches."""
@@ -350,6 +349,7 @@ class EngineTrainer(_BaseTrainer):
     def _load_best_model(self) -> None:
         ranks.gather(None)  # the first rank may still be writing it
         self.model.restore(Path(self.state.best_model_checkpoint))
+        self.model.write_back()
 
     def _save_rng_state(self, output_dir: str) -> None:
         """Every draw follows from the seed and the step."""

@@ -18,7 +18,7 @@ def check_versions() -> None:
         if found is None or Version(found).release < Version(oldest).release:
             raise ImportError(
                 f"fastppo.trl needs {name} {oldest} or later, and finds {found or 'none'}; "
-                "run: pip install 'fastppo[trl]'"
+                f"run: pip install '{name}>={oldest}'"
             )
     if Version(found := metadata.version("trl")).release[:2] > Version(_OLDEST["trl"]).release:
         warn_once(f"TRL is {found}, and fastppo.trl computes what TRL {_OLDEST['trl']} does")

@@ -106,6 +106,18 @@ def test_full_fine_tuning(compare):
     compare(parts=lambda: {"peft_config": None}, beta=0.1, learning_rate=0.002, **ADAMW)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": None, "task_type": "CAUSAL_LM", "rank_pattern": {"q_proj": 2}},
+        {"modules_to_save": ["lm_head"]},
+    ],
+    ids=["PEFT's targets", "a whole module"],
+)
+def test_other_lora_configs(compare, options):
+    compare(parts=lambda: {"peft_config": kit.lora(**options)}, beta=0.1, learning_rate=0.002)
+
+
 def test_an_adapter_that_is_given_is_its_own_reference(compare):
     def with_adapter(model):
         torch.manual_seed(0)

@@ -24,6 +24,7 @@ import fastppo
 import fastppo.trl
 from fastppo import InputError
 from fastppo.errors import warn_once
+from fastppo.train.batching.memory import TokenLimit
 
 IDS = torch.tensor([[3, 4, 5, 6, 7]])
 ADAPTER = "adapter_model.safetensors"
@@ -177,7 +178,8 @@ def test_every_way_to_the_trained_model_gives_it(folder, tmp_path, lora, loaded)
     load = transformers.AutoModelForCausalLM.from_pretrained
     model = load(folder) if loaded else folder
     trainer = kit.ours(model, tmp_path, parts={} if lora else {"peft_config": None})
-    before = on_the_engine(trainer)
+    before = on_transformers(trainer.model)
+    assert_close(on_the_engine(trainer), before)
     trainer.train()
     expected = on_the_engine(trainer)
     assert (expected - before).abs().max() > 0.01
@@ -194,6 +196,39 @@ def test_every_way_to_the_trained_model_gives_it(folder, tmp_path, lora, loaded)
     assert torch.equal(trainer.model.generate(IDS, **options), opened.generate(IDS, **options))
     if lora:
         assert_close(on_transformers(trainer.model.merge_and_unload()), expected)
+
+
+def test_a_loaded_model_has_what_was_learned_before_an_interruption(folder, tmp_path):
+    def interrupting(trainer_state, **given):
+        if trainer_state.global_step == 2:
+            raise KeyboardInterrupt
+        return kit.checksum(**given)
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    before = on_transformers(model)
+    trainer = kit.ours(model, tmp_path, parts={"reward_funcs": interrupting})
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert_close(on_transformers(model), on_the_engine(trainer))
+    assert not torch.equal(on_transformers(model), before)
+    with pytest.raises(AttributeError, match="as_transformers"):
+        trainer.model.get_input_embeddings()
+
+
+def test_prompts_that_do_not_fit_are_named_before_training(folder, tmp_path, monkeypatch):
+    long = Dataset.from_dict({"prompt": ["w3", "w4 " * 2040]})
+    for part in ("train_dataset", "eval_dataset"):
+        with pytest.raises(InputError, match=r"prompt 1 has 2040 .* 2048; lower max_completion_le"):
+            kit.ours(folder, tmp_path, parts={part: long})
+
+    def short_of_memory(model, config):
+        return TokenLimit(99 if config.gradient_checkpointing else 13, "recompute")
+
+    assert not kit.ours(folder, tmp_path).translation.algorithm.config.gradient_checkpointing
+    monkeypatch.setattr("fastppo.train.ppo.memory_limit", short_of_memory)
+    assert kit.ours(folder, tmp_path).translation.algorithm.config.gradient_checkpointing
+    with pytest.raises(InputError, match="memory for; recompute; lower max_completion_length"):
+        kit.ours(folder, tmp_path, activation_checkpointing=False)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen3_moe", "phi"])
@@ -433,6 +468,7 @@ def test_a_field_that_trl_adds_is_refused_and_a_scripts_own_is_not(tmp_path):
         ({"processing_class": object()}, "give a tokenizer"),
         ({"base": "float8"}, "base is 'float8'"),
         ({"train_dataset": None}, "give a train_dataset"),
+        ({"train_dataset": {"train": kit.prompts()}}, "give one split"),
         ({"train_dataset": kit.prompts(1)}, "fewer rows than the 2 prompts"),
         ({"train_dataset": Dataset.from_dict({"text": ["a", "b"]})}, "give each a 'prompt'"),
         ({"train_dataset": [{"prompt": "w3", "image": "a.png"}] * 2}, "has images"),

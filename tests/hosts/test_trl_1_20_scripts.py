@@ -53,6 +53,20 @@ def test_the_quick_start(tmp_path, name):
     assert "'rewards/accuracy_reward/mean': '0.5'" in done.stdout
 
 
+def test_trls_own_command_line(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    kit.prompts().to_json(data / "train.jsonl")
+    flags = f"""
+        --model_name_or_path {kit.saved_model(tmp_path / "model")} --dataset_name {data}
+        --reward_funcs rules.size --use_peft --max_steps 2 --max_completion_length 8
+        --output_dir out --use_cpu
+    """
+    (tmp_path / "rules.py").write_text("size = lambda completions, **_: [*map(len, completions)]")
+    done = fastppo_run("--base=bfloat16", "-m", "trl.scripts.grpo", *flags.split(), cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert json.loads((tmp_path / "out" / "fastppo.json").read_text())["base"] == "bfloat16"
+
+
 def test_two_ranks_under_accelerate_launch_match_trls(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]

@@ -67,6 +67,21 @@ def test_a_missing_script_is_an_error(argv):
         run_script(argv)
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--fast"], "--fast is no flag"),
+        (["--engine=yes"], "--engine is no flag"),
+        (["--base", "float32"], "nothing without --engine"),
+        (["--engine"], "pip install trl"),
+    ],
+)
+def test_a_wrong_flag_is_named(flags, message, monkeypatch):
+    monkeypatch.setattr("fastppo.patches.imports.exists", lambda name: False)
+    with pytest.raises(fastppo.InputError, match=message):
+        run_script([*flags, __file__])
+
+
 def test_a_child_process_is_patched_once_it_imports_a_trainer(install, tmp_path, monkeypatch):
     install()
     (tmp_path / "sitecustomize.py").write_text("OWN = True")
