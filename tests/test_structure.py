@@ -107,4 +107,5 @@ def test_only_its_home_knows(pattern, homes):
 def test_a_class_name_has_one_meaning():
     sources = [*SOURCES.values(), *(x.read_text() for x in ROOT.glob("kernels/**/*.py"))]
     names = Counter(x for source in sources for x in re.findall(r"^class (\w+)", source, re.M))
+    names["DPOTrainer"] -= 1  # that of fastppo.trl must have TRL's name
     assert [name for name, count in names.items() if count > 1] == []
