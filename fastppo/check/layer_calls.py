@@ -85,7 +85,10 @@ def decoder_linear(
 
 
 def gradients_in_place(make: Inputs, backend: str, rows: int, linears: int) -> list[Tensor]:
-    """The factors' gradients after two passes. The first linear comes twice in each."""
+    """The factors' gradients after two passes.
+
+    The first linear comes again in each, and once more with its backward in the next, as a prefix.
+    """
     width = 67
     inputs = [make.floats(make.randn(rows + i, width), grad=False) for i in range(2)]
     weight = ops.quantize(make.randn(width, width)).to(make.device)
@@ -95,10 +98,14 @@ def gradients_in_place(make: Inputs, backend: str, rows: int, linears: int) -> l
     ]
     factors = [x.requires_grad_() for pair in pairs for x in pair]
     kernels = kernels_for("multi_lora_linear", backend, inputs[0])
+    held: list[Tensor] = []
     for x in (taken_by(kernels, x) for x in inputs):
         with lora_gradients.gradients_in_place():
-            updates = [[LowRank(1, len(x), 0, a, b, 0.3)] for a, b in [pairs[0], *pairs]]
-            outputs = [lora_linear(kernels, x, weight, u, None, None, False) for u in updates]
+            updates = [[LowRank(1, len(x), 0, a, b, 0.3)] for a, b in [*pairs, pairs[0], pairs[0]]]
+            *outputs, late = (
+                lora_linear(kernels, x, weight, u, None, None, False) for u in updates
+            )
+            outputs, held = outputs + held, [late]
             upstream = [make.randn(*y.shape).to(make.dtype).to(y) for y in outputs]
             torch.autograd.backward(outputs, upstream)
     return [x.grad for x in factors if x.grad is not None]

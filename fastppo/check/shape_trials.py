@@ -105,10 +105,17 @@ def linear(question: Question, kernels: KernelSet, device: torch.device) -> Work
 
 
 def attention(question: Question, kernels: KernelSet, device: torch.device) -> Work:
+    """Checked on shorter rows than it is timed on, since float64 keeps every score."""
+    sizes = _Random(device).sizes
+    length = min(sizes.context, sizes.tokens)
+    timed, checked = (_attention(question, kernels, device, x) for x in (length, length // 3 + 3))
+    return Work(timed.run, checked.error)
+
+
+def _attention(question: Question, kernels: KernelSet, device: torch.device, length: int) -> Work:
     """Forward and backward, on four rows. In a forest they are replies to one prompt."""
     shape, dtype = question.shape
     random = _Random(device)
-    length = min(random.sizes.context, random.sizes.tokens) - 1
     sequences = [np.full(length, index) for index in range(4)]
     for sequence in sequences if question.phase == asked.FOREST else ():
         sequence[: length // 3 + 1] = -1

@@ -21,36 +21,33 @@ class _Waiting(NamedTuple):
     x: Tensor
     factor: Tensor
 
-    @property
-    def kind(self) -> tuple[torch.dtype, bool]:
-        """Only equal ones share a launch."""
-        return self.x.dtype, self.factor.grad is None
-
 
 class GradientQueue:
     def __init__(self) -> None:
+        self.open = True
+        """Once it is not, a late backward leaves its gradients to autograd."""
         # Each device has its own thread for backward.
         self._waiting: dict[torch.device, list[_Waiting]] = defaultdict(list)
 
     def add(self, kernels: KernelSet, low: Tensor, x: Tensor, factor: Tensor) -> None:
-        """factor.grad += low.T @ x, at the latest in `finish`."""
-        new = _Waiting(kernels, low, x, factor)
+        """factor.grad += low.T @ x, at the latest in `flush`."""
         waiting = self._waiting[x.device]
-        if any(other.factor is factor or other.kind != new.kind for other in waiting):
+        if any(other.factor is factor or other.x.dtype != x.dtype for other in waiting):
             self._launch(waiting)
-        waiting.append(new)
+        waiting.append(_Waiting(kernels, low, x, factor))
         if len(waiting) == TOGETHER:
             self._launch(waiting)
 
     @torch.no_grad()
-    def finish(self) -> None:
+    def flush(self) -> None:
         for waiting in filter(None, self._waiting.values()):
             self._launch(waiting)
 
     def _launch(self, waiting: list[_Waiting]) -> None:
-        first = waiting[0].factor.grad is None
-        for factor in (x.factor for x in waiting if first):
-            factor.grad = torch.empty_like(factor)
+        lacking = [x.factor for x in waiting if x.factor.grad is None]
+        first = len(lacking) == len(waiting)
+        for factor in lacking:
+            factor.grad = (torch.empty_like if first else torch.zeros_like)(factor)
         products = [(low, x, factor.grad) for _, low, x, factor in waiting]
         waiting[0].kernels.lora_gradients(products, add=not first)
         waiting.clear()
@@ -60,17 +57,18 @@ _QUEUE = ContextVar[GradientQueue | None]("gradient queue", default=None)
 
 
 @contextlib.contextmanager
-def gradients_in_place() -> Iterator[None]:
-    """For a forward and its `backward()`. The factors' `.grad` is complete only afterwards.
+def gradients_in_place() -> Iterator[GradientQueue]:
+    """For forwards and their `backward()`. `.grad` is complete afterwards, or after `flush`.
 
     Autograd does not see these gradients, so hooks and `torch.autograd.grad` must stay outside.
     """
     queue = GradientQueue()
     token = _QUEUE.set(queue)
     try:
-        yield
-        queue.finish()
+        yield queue
+        queue.flush()
     finally:
+        queue.open = False
         _QUEUE.reset(token)
 
 

@@ -124,7 +124,7 @@ def _factor_gradients(
         if product is None:
             continue
         low, x, factor = product
-        if queue and factor.is_leaf:
+        if queue and queue.open and factor.is_leaf:
             queue.add(kernels, low, x, factor)
         else:
             grads[index] = args.empty(low, *factor.shape)

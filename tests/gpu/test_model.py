@@ -81,12 +81,12 @@ def test_a_ppo_step_matches_the_cpu_backend(placed, shallow, base, limit):
 
 @pytest.mark.parametrize(
     ("variant", "base", "limit", "pass_tokens", "pasts"),
-    [("llama", "int8", 3e-2, 100, False), ("qwen3", "float32", 1e-4, 12, True)],
+    [("llama", "int8", 3e-2, 100, False), ("qwen3", "float32", 1e-4, 6, True)],
 )
 def test_a_grpo_step_with_shared_prefixes_matches_the_cpu_backend(
     placed, tmp_path, monkeypatch, variant, base, limit, pass_tokens, pasts
 ):
-    """In one pass, or with the system turn as a past. With one layer its queries go unused."""
+    """In one pass, or in several after the system turn. With one layer its queries go unused."""
     folder = tiny.save(tmp_path, variant, num_hidden_layers=2, hidden_size=32, intermediate_size=48)
     system, *questions = tiny.random_rows(17, 2, 1)
     prompts = [[*system, 3 + i, *x] for i, x in enumerate(questions) for _ in range(2)]
@@ -201,6 +201,7 @@ def test_rows_of_several_adapters_decode_in_graphs(placed, shallow, monkeypatch)
     """Rows join out of their adapters' order, and one adapter runs out of rows."""
     monkeypatch.setattr("fastppo.ops.arguments.can_inspect", lambda tensor: False)  # as on a card
     monkeypatch.setattr(graphs, "SMALLEST_BUCKET", 4)
+    monkeypatch.setattr(paged, "takes_graphs", lambda decoder: decoder.head.backend != "cpu")
     real, captures = graphs.capture, []
     monkeypatch.setattr(graphs, "capture", lambda *args: captures.append(1) or real(*args))
     request = tiny.random_rows(2, 1, 3, 2), ["policy", None, "policy", None], [4, 2, 3, 2]

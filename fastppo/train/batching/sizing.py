@@ -110,7 +110,8 @@ def sizes_for(
 
     ways = [True] if config.gradient_checkpointing else [False, True]
     lengths = [config.micro_batch_tokens] if config.micro_batch_tokens else PASS_TOKENS
-    for kept, recompute, tokens in product((cache, 0), ways, lengths):
+    # Capturing the graphs again costs less than recomputing does.
+    for recompute, kept, tokens in product(ways, (cache, 0), lengths):
         sizes = CardSizes(tokens, recompute, rows)
         own = replace(passes, config=sizes.put_into(config))
         peak = max(own.training, own.scoring(adapters), own.prefill if replies else 0)

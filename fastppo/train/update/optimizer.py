@@ -93,11 +93,12 @@ class Optimizer:
         `loss_of(micro)` gives its part of the loss, and anything else, which is returned.
         """
         results = []
-        for micro in plan.of_rank():
-            with gradients_in_place():
+        with gradients_in_place() as queue:
+            for micro in plan.of_rank():
                 loss, result = loss_of(micro)
                 (loss * self._loss_scale).backward()
-            results.append(result)
+                queue.flush()
+                results.append(result)
         return results
 
     @contextlib.contextmanager
