@@ -52,7 +52,8 @@ STALE = {"num_iterations": 2, "steps_per_generation": 4, "max_steps": 5, "beta":
         {"loss_type": "cispo", "epsilon_high": 1.1, "use_bias_correction_kl": False},
         {"loss_type": "bnpo", "entropy_coef": 0.1, "scale_rewards": "batch"},
         {"loss_type": "luspo", "importance_sampling_level": "sequence", "scale_rewards": False},
-        {"loss_type": "sapo", "mask_truncated_completions": True},
+        # In a micro-batch that is one token wide, TRL's logged KL would count masked tokens.
+        {"loss_type": "sapo", "mask_truncated_completions": True, "pad_to_multiple_of": 2},
         {"loss_type": "vespo", "off_policy_mask_threshold": 0.01},
         {"algorithm": "RLOO", "normalize_advantages": True, "reward_clip_range": (0.2, 0.9)},
         {"algorithm": "RLOO", "mask_truncated_completions": True, "epsilon_high": 0.3},

@@ -24,6 +24,7 @@ import fastppo
 import fastppo.trl
 from fastppo import InputError
 from fastppo.errors import warn_once
+from fastppo.model.native.forest_pass import ForestPass
 from fastppo.train.batching.memory import TokenLimit
 
 IDS = torch.tensor([[3, 4, 5, 6, 7]])
@@ -137,6 +138,25 @@ def test_a_resumed_run_has_the_same_bits(folder, tmp_path, parts, options):
     ended = kit.ours(folder, tmp_path, parts=parts, **options)
     assert ended.train(resume_from_checkpoint=str(tmp_path / "checkpoint-6")).global_step == 6
     assert_close(weights(ended), weights(whole), rtol=0, atol=0)
+
+
+def test_a_generations_first_update_takes_its_kept_activations(folder, tmp_path, monkeypatch):
+    rows, layer = [], ForestPass.layer
+
+    def counted(self, index, *rest):
+        rows[-1] += self._computed * (index == 0 and torch.is_grad_enabled())
+        return layer(self, index, *rest)
+
+    monkeypatch.setattr(ForestPass, "layer", counted)
+    found = []
+    for free in (1 << 30, 0):
+        rows.append(0)
+        monkeypatch.setattr("fastppo.train.update.keeping.free_memory", lambda _, free=free: free)
+        options = {"num_iterations": 2, "beta": 0.1}
+        (trainer := kit.ours(folder, tmp_path, parts={"base": None}, **options)).train()
+        found.append(weights(trainer))
+    assert 0 < rows[0] < 0.6 * rows[1]  # two of the three updates are a generation's first
+    assert_close(*found, rtol=0, atol=0)
 
 
 def test_what_cannot_be_resumed_is_named(folder, tmp_path):
