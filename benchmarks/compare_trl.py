@@ -3,7 +3,8 @@
 Each contender is a process, and each TRL has an environment of its own under build/. They take
 turns, after one warm-up iteration each, and fastppo runs before and after every peer.
 All stay loaded, which takes about 18 GB; name fewer contenders on a smaller machine.
-For a group step, the peer generic:int8 is fastppo on its generic network.
+For a group step, the peer generic:int8 is fastppo on its generic network. The peer
+release:int8 is the released fastppo, built under build/. Every peer keeps freed memory, as we do.
 """
 
 import importlib.metadata
@@ -21,13 +22,16 @@ import tyro
 
 from fastppo.bench import ceilings
 from fastppo.hardware import describe_machine
+from fastppo.memory import KEEP_ALL_MEMORY
 
 ROOT = Path(__file__).resolve().parents[1]
+RELEASE = "93682c9"
 OURS, CPU = "fastppo:int8", torch.device("cpu")
 FOR_GROUPS = "trl-1.20:bfloat16", "trl-1.20:float32"
 PEERS = {
     "iteration": ("trl-0.11:bfloat16", "trl-0.11:float32", "trl-0.11:int8", "trl-1.12:bfloat16"),
     "group-step": FOR_GROUPS,
+    "long-replies": FOR_GROUPS,
     "long-tail": FOR_GROUPS,
 }
 REQUIREMENTS = {
@@ -37,7 +41,12 @@ REQUIREMENTS = {
     "trl-1.20": "trl==1.20.0 transformers==5.27.1 peft",
     "checkable": "trl==1.20.0 transformers==5.27.1 peft reasoning-gym==0.1.25",
 }
-OPERATIONS = {"iteration": 3.35e12, "group-step": 2.06e12, "long-tail": 3.7e12}
+OPERATIONS = {
+    "iteration": 3.35e12,
+    "group-step": 1.37e12,
+    "long-replies": 3.32e12,
+    "long-tail": 2.44e12,
+}
 """The least that each takes, in the layers and the head together."""
 
 
@@ -58,6 +67,20 @@ def interpreter(trainer):
     return folder / "bin" / "python"
 
 
+def source_of(trainer):
+    """The folder from which it imports fastppo."""
+    if trainer != "release":
+        return ROOT
+    folder = ROOT / "build" / RELEASE
+    if not list(folder.glob("fastppo/_cpu_*.so")):
+        folder.mkdir(parents=True, exist_ok=True)
+        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
+        subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+        build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
+        subprocess.run(build, cwd=folder, check=True)
+    return folder
+
+
 class Contender:
     def __init__(self, work, name):
         trainer, precision = name.split(":")
@@ -72,7 +95,8 @@ class Contender:
         ]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with self.log.open("w") as log:
-            environment = os.environ | {"PYTHONPATH": str(ROOT)}
+            environment = os.environ | {"PYTHONPATH": str(source_of(trainer))}
+            environment |= KEEP_ALL_MEMORY if trainer in REQUIREMENTS else {}
             self.process = subprocess.Popen(command, stderr=log, env=environment, **pipes)
         self.seconds = []
         self.run()
@@ -99,7 +123,7 @@ def usable_peers(work):
 
 
 def main(
-    work: Literal["iteration", "group-step", "long-tail"] = "iteration",
+    work: Literal["iteration", "group-step", "long-replies", "long-tail"] = "iteration",
     peers: tuple[str, ...] = (),
     rounds: int = 2,
     install_only: bool = False,

@@ -1,6 +1,8 @@
 """One contender of compare_trl.py: runs a step each time that it reads a line.
 
-python benchmarks/iteration.py WORK {fastppo,generic,trl-0.11,trl-1.12,trl-1.20} PRECISION
+python benchmarks/iteration.py WORK {fastppo,release,generic,trl-0.11,trl-1.12,trl-1.20} PRECISION
+
+It also runs on the release, so it uses nothing that the release lacks.
 """
 
 import json
@@ -19,9 +21,10 @@ ROWS, LENGTH, TARGETS = 16, 64, ["q_proj", "k_proj", "v_proj", "o_proj"]
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 GROUP_TASKS = {
     "group-step": group_step.GroupTask(),
+    "long-replies": group_step.GroupTask(2, 8, 16, 16, shortest=384, longest=384),
     "long-tail": group_step.GroupTask(shortest=8, longest=512),
 }
-NETWORKS = {"fastppo": "fused", "generic": "generic"}
+NETWORKS = {"fastppo": "fused", "release": "fused", "generic": "generic"}
 CPU = torch.device("cpu")
 RESULTS, sys.stdout = sys.stdout, sys.stderr  # trainers print too
 
@@ -129,5 +132,5 @@ if __name__ == "__main__":
     work, trainer, precision = sys.argv[1:]
     if work in GROUP_TASKS:
         run_group_step(GROUP_TASKS[work], trainer, precision, Clock())
-    trainers = {"fastppo": run_fastppo, "trl-0.11": run_trl_0_11, "trl-1.12": run_trl_1_12}
-    trainers[trainer](precision, MODEL, Clock())
+    trainers = {"trl-0.11": run_trl_0_11, "trl-1.12": run_trl_1_12}
+    trainers.get(trainer, run_fastppo)(precision, MODEL, Clock())

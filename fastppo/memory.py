@@ -14,8 +14,11 @@ import torch
 
 from fastppo.errors import warn_once
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+KEEP_ALL_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
+"""The environment in which a peer, whose tensors are larger than ours, keeps freed memory too."""
 IDLE_SHARE = 1 / 8
+_HUGE_PAGE = 2 << 20
 _ROOT = Path("/")
 _CONTROL_GROUPS = {
     "": ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
@@ -39,6 +42,15 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+def keep_all_memory() -> None:
+    """For a process that times peers: `KEEP_ALL_MEMORY`, though it has started already."""
+    if platform.libc_ver()[0] == "glibc":
+        os.environ.update(KEEP_ALL_MEMORY)  # which `keep_freed_memory` leaves to stand
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def release_freed_memory() -> None:
@@ -79,9 +91,9 @@ class Arena:
     """Bytes of the host's that cost nothing until they are written, and nothing more once idle."""
 
     def __init__(self, size: int) -> None:
-        self._map = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        self._map = mmap.mmap(-1, -(-size // _HUGE_PAGE) * _HUGE_PAGE, mmap.MAP_PRIVATE)
         self._advise("MADV_HUGEPAGE")
-        self.bytes = torch.frombuffer(self._map, dtype=torch.uint8)
+        self.bytes = torch.frombuffer(self._map, dtype=torch.uint8, count=size)
 
     def give_back(self) -> None:
         """The system may take the pages. Those that it leaves need no fault when written again."""

@@ -7,7 +7,7 @@ A stack of matrices has one more dimension in front.
 """
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 import torch
@@ -137,6 +137,18 @@ class Int8Weight(_IntegerWeight):
     """weight = values * absmax / 127, row by row: bitsandbytes' `CB` and `SCB`."""
 
     levels, storage = 127, torch.int8
+
+    @classmethod
+    def stacked(cls, parts: Sequence["Int8Weight"]) -> "Int8Weight":
+        """One above the other. Whole panels join as they are stored."""
+        absmax = torch.cat([x.absmax for x in parts])
+        if any(x.shape[0] % PANEL for x in parts[:-1]):
+            return cls(torch.cat([x.values for x in parts]), absmax)
+        whole = copy.copy(parts[0])
+        whole.shape = len(absmax), whole.shape[1]
+        whole.data = torch.cat([x.data for x in parts])
+        whole.absmax, whole.scales = absmax, absmax / cls.levels
+        return whole
 
 
 class Int16Weight(_IntegerWeight):

@@ -17,6 +17,7 @@ from benchmarks.study.plan import HERE, JUDGE, LABEL
 from benchmarks.study.provenance import code_version
 from fastppo.files import write_files
 from fastppo.hardware import describe_machine
+from fastppo.memory import KEEP_ALL_MEMORY
 
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1"
 # The studies show what the safeguards that are on by default guard against, so these are off.
@@ -50,7 +51,9 @@ def write_rows(path, rows):
 
 def call(*command, log, **variables):
     with open(log, "a") as file:
-        environment = os.environ | {"PYTHONPATH": str(HERE.parents[1])} | variables
+        environment = (
+            os.environ | {"PYTHONPATH": str(HERE.parents[1])} | KEEP_ALL_MEMORY | variables
+        )
         if subprocess.run(command, stdout=file, stderr=file, env=environment).returncode:
             sys.exit(f"{' '.join(map(str, command))} failed; see {log}")
 

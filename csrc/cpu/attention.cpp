@@ -30,7 +30,11 @@ void attention_of_rows(const QkvRows& qkv, const Tensor& past, Indices parents, 
     auto attend = [&](const Tile& tile) {
       tile.read_queries(queries);
       tile.against(queries, k_pages, probs);
-      tile.softmax(probs);
+      for (int64_t i = 0; i < tile.rows; ++i) {
+        for (int64_t d = 0; d < dim; d += 16)
+          __builtin_prefetch(out + head.out_at(tile.row + i) + d, 1, 2);
+        tile.softmax(i, probs);
+      }
       tile.mix(probs, v, mixed);
       for (int64_t i = 0; i < tile.rows; ++i) {
         copy_row(mixed + i * dim, dim, out + head.out_at(tile.row + i));

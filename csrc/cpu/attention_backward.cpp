@@ -6,21 +6,19 @@ namespace fastppo {
 namespace {
 
 // From the probabilities' gradient to the scores', in place.
-void softmax_backward(const Tile& tile, const float* probs, const float* slopes, float* grads) {
-  for (int64_t i = 0; i < tile.rows; ++i) {
-    const int64_t from = i * tile.stride + tile.oldest(i),
-                  n = tile.position(i) + 1 - tile.oldest(i);
-    const float *p = probs + from, *slope = slopes ? slopes + from : nullptr;
-    float* grad = grads + from;
-    Vec sums{};
-    for_lanes(n, [&](auto at) { sums = fma(at.load(p), at.load(grad), sums); });
-    const float mean = sum_lanes(sums);
-    for_lanes(n, [=](auto at) {
-      const Vec value = at.load(p) * (at.load(grad) - mean);
-      at.store(grad, slope ? value * at.load(slope) : value);
-    });
-    tile.zero_unseen(i, grads);
-  }
+void softmax_backward(const Tile& tile, int64_t i, const float* probs, const float* slopes,
+                      float* grads) {
+  const int64_t from = i * tile.stride + tile.oldest(i), n = tile.position(i) + 1 - tile.oldest(i);
+  const float *p = probs + from, *slope = slopes ? slopes + from : nullptr;
+  float* grad = grads + from;
+  Vec sums{};
+  for_lanes(n, [&](auto at) { sums = fma(at.load(p), at.load(grad), sums); });
+  const float mean = sum_lanes(sums);
+  for_lanes(n, [=](auto at) {
+    const Vec value = at.load(p) * (at.load(grad) - mean);
+    at.store(grad, slope ? value * at.load(slope) : value);
+  });
+  tile.zero_unseen(i, grads);
 }
 
 // Writes the gradients of the stretch's own tokens. Those of its ancestors, which other stretches
@@ -67,8 +65,15 @@ void backward(const Forest& forest, const Head& head, const Stretch& stretch, co
       copy_row(grad_out + head.out_at(tile.row + i), dim, upstream + i * dim);
     }
     products.scores(tile, queries, upstream, probs, grad_scores);
-    tile.softmax(probs, slopes);
-    softmax_backward(tile, probs, slopes, grad_scores);
+    for (int64_t i = 0; i < tile.rows; ++i) {
+      // A row at a time, which stays in L1. Meanwhile the next tile's rows arrive.
+      for (int64_t d = 0; d < dim; d += 16) {
+        __builtin_prefetch(grad_out + head.out_at(tile.row + tile.rows + i) + d, 0, 2);
+        __builtin_prefetch(grad_qkv + head.q_at(tile.row + i) + d, 1, 2);
+      }
+      tile.softmax(i, probs, slopes);
+      softmax_backward(tile, i, probs, slopes, grad_scores);
+    }
     products.gradients(tile, probs, grad_scores, grad_q, grad_k, grad_v);
     for (int64_t i = 0; i < tile.rows; ++i) {
       head.rotate(grad_q + i * dim, forest.past_rows + tile.token(i), -1, head.shape.scale,

@@ -143,13 +143,11 @@ struct Tile {
     }
   }
 
-  // From scores to probabilities, in place. It fills `slopes` if that is given.
-  void softmax(float* probs, float* slopes = nullptr) const {
-    for (int64_t i = 0; i < rows; ++i) {
-      const int64_t from = i * stride + oldest(i);
-      head.softmax(probs + from, position(i) + 1 - oldest(i), slopes ? slopes + from : nullptr);
-      zero_unseen(i, probs);
-    }
+  // From a row's scores to its probabilities, in place. It fills `slopes` if that is given.
+  void softmax(int64_t i, float* probs, float* slopes = nullptr) const {
+    const int64_t from = i * stride + oldest(i);
+    head.softmax(probs + from, position(i) + 1 - oldest(i), slopes ? slopes + from : nullptr);
+    zero_unseen(i, probs);
   }
 };
 

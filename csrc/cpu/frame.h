@@ -45,6 +45,7 @@ struct Frame {
 
   std::vector<Tensor> values;
   std::vector<const float*> grads;
+  std::vector<std::vector<Outer>> waiting;  // for each matrix to be made again
 
   float* take(int64_t floats) {
     thread_local std::deque<Scratch> memory;

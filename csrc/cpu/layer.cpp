@@ -80,22 +80,21 @@ int Layer::row_by_row(int x, int64_t columns, Forward forward, Backward backward
       finish_records();
     });
   };
+  // It makes the result again for the LoRAs that have read it, whose gradients wait for that.
   auto back = [=](Frame& f) {
     const float *upstream = f.grads[y], *before = f.grads[x];
+    float* again = f.values[y] ? f.values[y].floats(0) : nullptr;
     float* grad = f.take(f.rows * width);
     f.for_rows(width, [&](int64_t i, float* room) {
-      float* to = grad + i * width;
-      backward(f.read(input, i, room), upstream + i * columns, to);
-      if (before) add_row(before + i * width, width, to);
+      const float* row = f.read(input, i, room);
+      if (again) forward(row, again + i * columns);
+      backward(row, upstream + i * columns, grad + i * width);
+      if (before) add_row(before + i * width, width, grad + i * width);
     });
     f.grads[x] = grad;
+    lora_gradients(f.waiting[y]);
   };
-  auto restore = [=](Frame& f) {
-    float* to = f.make(y, f.rows, columns);
-    f.for_rows(width,
-               [&](int64_t i, float* room) { forward(f.read(input, i, room), to + i * columns); });
-  };
-  return then({columns, ahead, back, restore});
+  return then({columns, ahead, back, true});
 }
 
 int Layer::norm(int x, std::vector<Norm> norms, std::vector<int64_t> ends) {
@@ -139,8 +138,8 @@ int Layer::activation(int x, int kind, bool gated) {
 int Layer::linear(int x, const Weight& weight, bool integer, In bias, std::optional<int> residual,
                   std::vector<std::vector<Lora>> loras) {
   const int y = next();
-  const Step restore = calls_[x].restore;
-  const Field input = restore ? Field{} : new_field(weight.in, rounded_);
+  const bool remade = calls_[x].remade;
+  const Field input = remade ? Field{} : new_field(weight.in, rounded_);
   std::vector<std::vector<Placed>> by_adapter(loras.size());
   for (size_t adapter = 0; adapter < loras.size(); ++adapter) {
     for (const Lora& lora : loras[adapter]) {
@@ -155,7 +154,7 @@ int Layer::linear(int x, const Weight& weight, bool integer, In bias, std::optio
     for (const Placed& placed : used) updates.push_back(placed.lora);
     const Out out = f.make(y, f.rows, weight.out);
     fastppo::linear(f.values[x], weight, false, integer, bias, f.optional(residual), updates, out);
-    if (!restore) f.keep(input, f.values[x]);
+    if (!remade) f.keep(input, f.values[x]);
     for (const Placed& placed : used) {
       for_lows(f, placed, field_bytes_,
                [&](float* kept, const float* low) { copy_row(low, placed.lora.rank, kept); });
@@ -179,9 +178,10 @@ int Layer::linear(int x, const Weight& weight, bool integer, In bias, std::optio
       Lora& lora = placed.lora;
       const int64_t rows = lora.row_end - lora.row_begin;
       if (float* for_down = (*f.factor_grads)[placed.factors]) {
-        if (!f.values[x]) restore ? restore(f) : void(f.values[x] = f.restored(input));
-        outers.push_back({lora.low, f.values[x].floats(lora.row_begin), rows, lora.rank, weight.in,
-                          weight.in, for_down});
+        if (!remade && !f.values[x]) f.values[x] = f.restored(input);
+        const float* inputs = f.make(x, f.rows, weight.in) + lora.row_begin * weight.in;
+        (remade ? f.waiting[x] : outers)
+            .push_back({lora.low, inputs, rows, lora.rank, weight.in, weight.in, for_down});
       }
       if (float* for_up = (*f.factor_grads)[placed.factors + 1]) {
         lora.low = f.take(rows * lora.rank);

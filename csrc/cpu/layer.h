@@ -75,7 +75,7 @@ class Layer {
   struct Call {
     int64_t columns;
     Step forward, backward;
-    Step restore;  // makes the result again from the records, if that is cheap
+    bool remade = false;  // whether its backward can make its result again, which is then not kept
   };
 
   int then(Call call);

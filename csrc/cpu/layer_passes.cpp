@@ -117,6 +117,7 @@ void Layer::backward(const Tensor& grad_y, In grad_own_past, const Tensor& past,
   };
   f.values.resize(next());
   f.grads.resize(next());
+  f.waiting.resize(next());
   f.grads.back() = grad_y.floats(0);
   for (int call = next() - 1; call > 0; --call) calls_[call].backward(f);
   if (grad_x) f.sum(nullptr, f.grads[0], 1, grad_y.columns(), grad_x);

@@ -12,20 +12,17 @@ constexpr int64_t kStrip = kFloatVectors * kLanes;
 constexpr int64_t kLineFloats = 16;
 constexpr int64_t kWidest = 320;  // a band's sums stay in L1
 
-// Fetches the rows of a band in the order of their addresses, a few lines at a time.
-struct Lookahead {
-  const float* row;
-  int64_t stride, width, column = 0;
+// A strip of x as a right factor. With each row it fetches two lines of the row that will take its
+// place: `skipped` floats into the strip, so that the passes over a strip share the work.
+struct Ahead {
+  const float* data;
+  int64_t stride, skipped;
 
-  INLINE void fetch(int64_t lines) {
-    for (; lines > 0; --lines) {
-      __builtin_prefetch(row + column, 0, 2);
-      column += kLineFloats;
-      if (column >= width) {
-        column = 0;
-        row += stride;
-      }
+  INLINE Vec vector(Full at, int v) const {
+    if (v < 2 && v * kLineFloats < kStrip) {
+      __builtin_prefetch(data + kRowsAtOnce * stride + at.i + skipped + v * kLineFloats, 0, 2);
     }
+    return at.load(data + v * kLanes);
   }
 };
 
@@ -33,20 +30,17 @@ void band_gradient(const Outer& outer, int64_t first, int64_t last) {
   const int64_t rows = outer.rows, columns = outer.columns, rank = outer.rank;
   const int64_t stride = outer.x_stride;
   float* grad = outer.grad;
-  const int64_t lines = ceil_div(kRowsAtOnce * kStrip, kLineFloats * ceil_div(rank, kFloatRows));
   for (int64_t row = 0; row == 0 || row < rows; row += kRowsAtOnce) {
     const int64_t depth = std::min(kRowsAtOnce, rows - row);
     const Mode mode = row > 0 ? kAdd : kAssign;
     const float *left = outer.low + row * rank, *right = outer.x + row * stride;
-    Lookahead next{right + kRowsAtOnce * stride + first, stride, last - first};
     int64_t column = first;
     for (; column + kStrip <= last; column += kStrip) {
       for (int64_t i = 0; i < rank; i += kFloatRows) {
-        next.fetch(lines);
+        const Ahead strip{right, stride, i / kFloatRows * 2 * kLineFloats % kStrip};
         with_rows<kFloatRows>(rank - i, [&](auto count) {
           matmul_tile<decltype(count)::value, kFloatVectors>(
-              depth, {left + i, 1, rank}, {right, stride}, {grad + i * columns, columns},
-              Full{column}, mode);
+              depth, {left + i, 1, rank}, strip, {grad + i * columns, columns}, Full{column}, mode);
         });
       }
     }

@@ -16,6 +16,7 @@ namespace {
 constexpr int64_t kTilesPerTask = 6;      // a decode step's rows, so one thread reads each weight
 constexpr int64_t kTilesAtOnce = 96;      // rows that share one read, or transposition, of a panel
 constexpr int64_t kStripBytes = 200'000;  // weights that each tile crosses; they stay in L2
+constexpr int64_t kTransposedStrip = 3;
 // Inputs in one pass. A float product's sums break here, so this must not depend on the rows.
 constexpr int64_t kDepth = 768;
 
@@ -53,24 +54,29 @@ void multiply(const Problem& p, const Product& product, int64_t panel, int64_t p
 
 template <class Product>
 void run(const Problem& p) {
-  constexpr int64_t kRows = Product::kRows, kTaskRows = kTilesPerTask * kRows;
+  constexpr int64_t kRows = Product::kRows;
   const Product product(p);
   read_inputs(p, product);
   if (!p.y) return;
 
-  // A wide strip writes y in long runs, which the hardware fetches ahead.
-  const int64_t panels = ceil_div(p.columns, kPanel), tasks = ceil_div(p.rows, kTaskRows);
+  // A wide strip writes y in long runs, which the hardware fetches ahead. Backward transposes a
+  // strip for each run of tasks, so its tasks are narrower and much taller.
+  const int64_t task_rows = kRows * (p.transposed ? kTilesAtOnce / 2 : kTilesPerTask);
+  const int64_t run_rows = kRows * kTilesAtOnce * (p.transposed ? 2 : 1);
+  const int64_t panels = ceil_div(p.columns, kPanel), tasks = ceil_div(p.rows, task_rows);
   const int64_t panel_bytes = std::min(kDepth, p.depth) * Product::kStepBytes;
-  const int64_t widest = tasks == 1 ? 1 : std::min(kMaxStrip, kStripBytes / panel_bytes);
+  const int64_t fitting =
+      std::min(p.transposed ? kTransposedStrip : kMaxStrip, kStripBytes / panel_bytes);
+  const int64_t widest = p.rows <= kTilesPerTask * kRows ? 1 : fitting;
   const int64_t width = ceil_div(panels, ceil_div(panels, widest)),
                 strips = ceil_div(panels, width);
-  const int64_t cost = std::min(p.rows, kTaskRows) * p.depth * width;
+  const int64_t cost = std::min(p.rows, task_rows) * p.depth * width;
   parallel_runs(strips * tasks, cost, [&](int64_t begin, int64_t end) {
     for (int64_t count; begin < end; begin += count) {
       const int64_t panel = begin / tasks * width, task = begin % tasks;
-      count = std::min({end - begin, tasks - task, kTilesAtOnce / kTilesPerTask});
-      multiply(p, product, panel, std::min(width, panels - panel), task * kTaskRows,
-               std::min(p.rows, (task + count) * kTaskRows));
+      count = std::min({end - begin, tasks - task, run_rows / task_rows});
+      multiply(p, product, panel, std::min(width, panels - panel), task * task_rows,
+               std::min(p.rows, (task + count) * task_rows));
     }
   });
 }

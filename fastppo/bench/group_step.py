@@ -48,6 +48,9 @@ class GroupTask:
         return [system + tokens for tokens in own]
 
 
+LONG_REPLIES = GroupTask(2, 8, 16, 16, shortest=384, longest=384)
+
+
 def reward(reply: Sequence[int]) -> float:
     """Differs within every group, so that no trainer can skip one."""
     return sum(reply) % 1009 / 1009

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -183,13 +182,11 @@ def generate(setup: Setup) -> Iterator[Workload]:
 
 
 def group_step(setup: Setup) -> Iterator[Workload]:
-    """With replies of one length, and then with a long tail."""
+    """With long prompts, and then with long replies."""
     model = _ours(setup)
-    if setup.full:
-        tasks = grouped.GroupTask(), grouped.GroupTask(shortest=8, longest=512)
-    else:
-        small = grouped.GroupTask(2, 4, 32, 32, shortest=16, longest=16)
-        tasks = small, replace(small, shortest=4, longest=48)
+    tasks = grouped.GroupTask(), grouped.LONG_REPLIES
+    if not setup.full:
+        tasks = grouped.GroupTask(2, 4, 32, 32, 16, 16), grouped.GroupTask(1, 4, 8, 8, 48, 48)
 
     def ours(task: grouped.GroupTask) -> Work:
         step = grouped.build(model, task)
@@ -201,8 +198,8 @@ def group_step(setup: Setup) -> Iterator[Workload]:
 
     for task in tasks:
         peers = {f"TRL 1.20, {name}": partial(trl, task, name) for name in setup.floats()}
-        # Each distinct token: generated, then forward and backward.
-        cost = _costs(model, 3 * task.distinct_tokens, 3 * sum(task.lengths), reads=task.longest)
+        # Each distinct token goes forward once, and backward once.
+        cost = _costs(model, 2 * task.distinct_tokens, 2 * sum(task.lengths), reads=task.longest)
         yield Workload(task.label, {OURS: partial(ours, task), **peers}, cost=cost)
 
 

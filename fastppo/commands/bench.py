@@ -16,6 +16,7 @@ from fastppo.bench.workload import OURS
 from fastppo.config.fields import check_fields, setting
 from fastppo.errors import InputError
 from fastppo.hardware import describe_machine
+from fastppo.memory import keep_all_memory
 from fastppo.model.placement import Placement, resolve_device
 from fastppo.runs.outputs import check_replaceable
 from fastppo.runs.reporter import Reporter
@@ -132,6 +133,7 @@ def bench(settings: BenchSettings, reporter: Reporter) -> None:
         reporter.say("Peers run in float32 alone: torch's bfloat16 product is far slower here.")
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it warns of a cast at every call
     transformers.logging.disable_progress_bar()
+    keep_all_memory()
 
     rows = []
     skipped: dict[tuple[str, str], list[str]] = defaultdict(list)

@@ -130,5 +130,8 @@ class ModelSettings:
     def chosen_base(self) -> Base:
         return self.base or ("int8" if self.lora.lora else "float32")
 
-    def load_model(self) -> MultiAdapterModel:
-        return self.machine.load(self.model, self.chosen_base, self.revision)
+    def load_model(self, tokenizer: PreTrainedTokenizerBase | None = None) -> MultiAdapterModel:
+        """`tokenizer` is the model's own, if that has been loaded already."""
+        model = self.machine.load(self.model, self.chosen_base, self.revision, tokenizer)
+        model.base_files.found_in(self.model, self.revision, with_tokenizer=True)
+        return model

@@ -21,6 +21,7 @@ from fastppo.model.blocks.linear import Linear
 from fastppo.model.blocks.norm import Norm
 from fastppo.model.blocks.passes import TensorPass
 from fastppo.model.native.forest_pass import ForestPass
+from fastppo.model.native.recorder import Recorder, can_record
 from fastppo.model.network import Network, Packed
 from fastppo.model.prefix import Past
 from fastppo.ops.attention import attention
@@ -68,6 +69,15 @@ class Decoder(Network):
     def spread(self) -> bool:
         """Whether it lies on several devices."""
         return any(layer.device != self.device for layer in self.layers)
+
+    @property
+    def record_bytes(self) -> int | None:
+        if not all(can_record(self.kernels(), layer, ()) for layer in self.layers):
+            return None
+        recorded = [Recorder(layer, ()) for layer in self.layers]
+        return (
+            sum(x.record_bytes for x in recorded) if all(x.has_backward for x in recorded) else None
+        )
 
     def kernels(self) -> Kernels:
         return Kernels.choose(self.head.backend, self.embedding)

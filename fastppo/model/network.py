@@ -125,6 +125,11 @@ class Network(Protocol):
         """Routers and experts, which take LoRA only where they are named."""
         return ()
 
+    @property
+    def record_bytes(self) -> int | None:
+        """What backward needs of a token in all layers, where they run in the CPU's kernels."""
+        return None
+
     def hidden(
         self,
         packed: Packed,

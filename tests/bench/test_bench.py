@@ -13,6 +13,12 @@ from fastppo.cli import main
 CPU = torch.device("cpu")
 
 
+@pytest.fixture(autouse=True)
+def _malloc_stays(monkeypatch):
+    """Or the tests that follow in this process would never give memory back."""
+    monkeypatch.setattr("fastppo.commands.bench.keep_all_memory", lambda: None)
+
+
 def giving(value):
     return lambda: lambda: torch.full((3,), value)
 

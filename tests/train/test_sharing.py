@@ -155,7 +155,7 @@ def test_a_prompt_too_long_for_the_memory_is_refused_before_any_work(model, embe
     prompts, config = ["good", "w1 " * 70], PPOConfig(steps=1, batch_size=2, max_new_tokens=4)
     with pytest.raises(InputError, match=r"prompt 1 has 71 tokens.* the 65 .*raise kv_cache_gb"):
         PPOTrainer(model, replace(config, kv_cache_gb=64 * 192e-9 + 1e-9)).train(prompts)
-    monkeypatch.setattr(memory, "free_memory", lambda device: 250_000)
+    monkeypatch.setattr(memory, "free_memory", lambda device: 150_000)
     with pytest.raises(InputError, match=r"prompt 1 has 71 tokens.*gradient_checkpointing on"):
         PPOTrainer(model, config).train(prompts)
     assert embedded == []

@@ -38,7 +38,7 @@ class _Preview:
     def __init__(self, job: ModelSettings, reporter: Reporter) -> None:
         self.job = job
         self.reporter = reporter
-        self.config, self.blueprint, self.text = Outline.of(job)
+        self.config, self.blueprint, self.text, _ = Outline.of(job)
         self.context = self.blueprint.context
 
     def encoder(self, config: SFTConfig) -> Encoder:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from transformers import PretrainedConfig
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from fastppo import hub
 from fastppo.config.model import ModelSettings
@@ -15,6 +15,7 @@ class Outline(NamedTuple):
     config: PretrainedConfig
     blueprint: Blueprint
     text: Text
+    tokenizer: PreTrainedTokenizerBase | None
 
     @classmethod
     def of(cls, job: ModelSettings) -> "Outline":
@@ -26,4 +27,4 @@ class Outline(NamedTuple):
             tokenizer = load_tokenizer(job.model, job.revision, trusted)
         listed_ends = blueprint.end_tokens, generation.get("eos_token_id")
         text = Text(tokenizer, job.model, listed_ends, blueprint.continues_text)
-        return cls(config, blueprint, text)
+        return cls(config, blueprint, text, tokenizer)

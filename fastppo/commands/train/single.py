@@ -232,5 +232,5 @@ def train(given: TrainSettings, reporter: Reporter) -> None:
         if settings.dry_run:
             job.preview()
             return
-        _, run = job.build(settings.load_model())
+        _, run = job.build(settings.load_model(data.outline.tokenizer))
         run.run()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastppo.errors import InputError
+from fastppo.memory import Arena, release_freed_memory
 from fastppo.model.blocks.head import Head
 from fastppo.model.blocks.linear import Linear
 from fastppo.model.blocks.norm import Norm
@@ -16,7 +17,7 @@ from fastppo.model.io.checkpoint import Checkpoint, Matrix, as_floats
 from fastppo.model.io.fingerprint import digest
 from fastppo.model.io.four_bit import FourBitMatrix, FourBitWeight
 from fastppo.model.placement import QUANTISED, Placement
-from fastppo.weights import FrozenWeight, HalfWeight, Int8Weight, Int16Weight, quantize
+from fastppo.weights import FrozenWeight, HalfWeight, Int8Weight, Int16Weight, Weight, quantize
 
 
 class NormStyle(NamedTuple):
@@ -39,6 +40,15 @@ def check_shape(found: Sequence[int], *needed: int) -> None:
 def fingerprint(embedding: Tensor, norms: Iterable[Norm]) -> str:
     """Of values that no base quantises. The checkpoint's `corners` cover the linears."""
     return digest([embedding[:64], *(norm.weight for norm in norms)])
+
+
+def move_to_huge_pages(weights: Iterable[Weight]) -> None:
+    """On a CPU. Decoding streams through them, and then misses the TLB less."""
+    frozen = [x for x in weights if isinstance(x, FrozenWeight)]
+    sizes = [x.data.nbytes for x in frozen]
+    for weight, room in zip(frozen, Arena(sum(sizes)).bytes.split(sizes), strict=True):
+        weight.data = room.view(weight.data.dtype).view(weight.data.shape).copy_(weight.data)
+        release_freed_memory()
 
 
 @dataclass(frozen=True)
@@ -123,8 +133,7 @@ class Builder:
         placement = self.placement
         rounded = [x for x in matrices if isinstance(x, Int8Weight)]
         if len(rounded) == len(matrices):
-            values = torch.cat([x.values for x in rounded])
-            return Int8Weight(values, torch.cat([x.absmax for x in rounded]))
+            return Int8Weight.stacked(rounded)
         packed = [x for x in matrices if isinstance(x, FourBitMatrix)]
         if len(packed) == len(matrices):
             return FourBitWeight(packed, placement.dtype)

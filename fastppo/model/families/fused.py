@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 from fastppo.errors import warn_once
 from fastppo.memory import release_freed_memory
 from fastppo.model.architecture import Architecture
-from fastppo.model.blocks.builder import Builder, check_shape, fingerprint
+from fastppo.model.blocks.builder import Builder, check_shape, fingerprint, move_to_huge_pages
 from fastppo.model.blocks.layer import Layer
 from fastppo.model.blocks.mlp import DenseMlp, Mlp
 from fastppo.model.blocks.norm import Norm
@@ -93,6 +93,8 @@ class DecoderBlueprint(Blueprint):
             projections.append(builder.linear(arch.projections[1:], outer, width))
         final_norm = builder.norm(arch.final_norm, width) if arch.final_norm else None
         checkpoint.check_all_used()
+        if placement.integer:
+            move_to_huge_pages([head.weight, *(x.weight for y in layers for x in y.linears)])
 
         rotaries = [
             rotary._replace(frequencies=rotary.frequencies.to(placement.device))

@@ -15,7 +15,7 @@ from fastppo.model.network import Request
 from fastppo.ops.arguments import native_softmax
 from fastppo.ops.head import ChunkedHead
 
-_SLOPES_AT_ONCE = 96
+_SLOPES_AT_ONCE = 64
 """Rows that share a read of the head."""
 
 
@@ -36,7 +36,9 @@ class Keeper:
         self._pulls = torch.empty(_SLOPES_AT_ONCE + seats, head.weight.shape[0])
         self._waiting: list[tuple[Tensor, Tensor]] = []
         """(slots, their drawn tokens) of the first rows of `_pulls`."""
-        self._last = torch.zeros(0, dtype=torch.int64)
+        self._rows: slice | Tensor = slice(0)
+        self._slots = torch.zeros(0, dtype=torch.int64)
+        """Of the last tokens, those that are kept, and where."""
 
     @classmethod
     def wanted(
@@ -78,21 +80,24 @@ class Keeper:
             else:
                 self._kept.written[slot] = True
                 slots.append(slot)
-        self._last = torch.tensor(slots)
-        return self._last
+        rows = [row for row, slot in enumerate(slots) if slot != NONE]
+        self._rows = (
+            slice(None) if len(rows) == len(slots) else torch.tensor(rows, dtype=torch.int64)
+        )
+        every = torch.tensor(slots)
+        self._slots = every[self._rows]
+        return every
 
     def keep_streams(self, streams: Tensor) -> None:
         """Those tokens', after the last layer."""
-        own = self._last >= 0
-        self._kept.streams[self._last[own]] = streams[own]
+        self._kept.streams.index_copy_(0, self._slots, streams[self._rows])
 
     def keep_draws(self, logits: Tensor, drawn: Tensor) -> None:
         """What follows those tokens. The slope is that of `linear_logprobs`, with its bits."""
-        own = (self._last >= 0) & (drawn >= 0)
-        if not (count := int(own.sum())):
+        slots, drawn = self._slots, drawn[self._rows]
+        if not (count := len(slots)):
             return
-        slots, drawn = self._last[own], drawn[own]
-        inputs = logits if count == len(own) else logits[own], drawn, None, *self._softmax
+        inputs = logits[self._rows], drawn, None, *self._softmax
         logp, stats = torch.empty(count), torch.empty(count, 2)
         CPU.kernels.logprobs(*inputs, logp, None, stats)
         self._kept.logprobs[slots] = logp
@@ -108,6 +113,6 @@ class Keeper:
             slots, drawn = map(torch.cat, zip(*self._waiting, strict=True))
             slopes = torch.empty(len(slots), self._kept.slopes.shape[1])
             self._head.back(self._pulls[: len(slots)], slopes)
-            self._kept.slopes[slots] = slopes
+            self._kept.slopes.index_copy_(0, slots, slopes)
             self._kept.drawn[slots] = drawn
             self._waiting = []

@@ -20,6 +20,8 @@ from fastppo.model.adapters.adapter import Adapter
 NONE, ROOT = -1, -2
 """A token that has no slot, and the parent of a sequence's first token."""
 
+_LINE = 64
+"""Records start on a cache line."""
 _IN_USE: dict[Adapter | None, "Kept"] = {}
 
 
@@ -44,25 +46,25 @@ class Kept:
         self._arena: Arena | None = None
         self._children: dict[int, int] = {}
         self._free: list[int] = []
-        self._made_with: tuple[object, Tensor] | None = None
-        """The kernels and the weights. None while nothing is kept."""
+        self._kernels: object = None
+        self._weights: list[Tensor] | None = None
+        """Copies of those that made what is kept. None while nothing is."""
 
     @property
     def holds_any(self) -> bool:
         return bool(self._children)
 
-    def _present(self) -> tuple[object, Tensor]:
+    def _present_weights(self) -> list[Tensor]:
         scales = torch.tensor([pair.scale for pair in self.adapter.pairs.values()])
-        return CPU.kernels, torch.cat(
-            [scales, *(x.detach().view(-1) for x in self.adapter.factors)]
-        )
+        return [scales, *(x.detach() for x in self.adapter.factors)]
 
     @contextlib.contextmanager
     def _in_use(self) -> Iterator[None]:
-        if self._made_with:
-            kernels, weights = self._present()
-            if kernels is not self._made_with[0] or not torch.equal(weights, self._made_with[1]):
-                self.clear()
+        if self._weights and not (
+            self._kernels is CPU.kernels
+            and all(map(torch.equal, self._weights, self._present_weights()))
+        ):
+            self.clear()
         _IN_USE[self.adapter] = self
         try:
             yield
@@ -90,32 +92,33 @@ class Kept:
         self.clear()
 
     def clear(self) -> None:
-        if self._made_with and self._arena:
+        if self._weights and self._arena:
             self._arena.give_back()
-        self._children, self._free, self._made_with = {}, [], None
+        self._children, self._free, self._weights = {}, [], None
 
     def prepare(
         self, record_bytes: Sequence[int], width: int, head_width: int, tokens: int
     ) -> bool:
         """For a generation of up to that many tokens. Whether there is room for any."""
-        if self._made_with:
+        if self._weights:
             return True
         sizes = [*record_bytes, 4 * width, 4 * head_width]
-        most = self._budget // sum(sizes)
+        size = -(-sum(sizes) // _LINE) * _LINE
+        most = self._budget // size
         if not (slots := min(most, tokens)):
             return False
-        if not self._arena or not slots * sum(sizes) <= len(self._arena.bytes) <= self._budget:
+        if not self._arena or not slots * size <= len(self._arena.bytes) <= self._budget:
             self._arena = None  # before the next one is made
-            self._arena = Arena(min(most, 2 * tokens) * sum(sizes))
-        slots = len(self._arena.bytes) // sum(sizes)
-        parts = self._arena.bytes[: slots * sum(sizes)].split([slots * x for x in sizes])
-        *self.records, streams, slopes = (x.view(slots, -1) for x in parts)
+            self._arena = Arena(min(most, 2 * tokens) * size)
+        slots = len(self._arena.bytes) // size
+        rows = self._arena.bytes[: slots * size].view(slots, size)
+        *self.records, streams, slopes = rows[:, : sum(sizes)].split(sizes, 1)
         self.streams, self.slopes = streams.view(torch.float32), slopes.view(torch.float32)
         self.logprobs = torch.zeros(slots)
         self.drawn = torch.full((slots,), NONE)
         self.written = np.zeros(slots, bool)
         self._free = list(reversed(range(slots)))
-        self._made_with = self._present()
+        self._kernels, self._weights = CPU.kernels, [x.clone() for x in self._present_weights()]
         return True
 
     def child(self, parent: int, token: int, add: bool) -> int:

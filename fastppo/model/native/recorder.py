@@ -97,7 +97,7 @@ class Recorder(Pass[int]):
     def choose(self, router: Router, x: int) -> Choice[int]:
         logits = self.linear(router.linear, x)
         self.program.then_choose_experts(logits, router.top_k, router.normalise)
-        return _RecordedChoice(self.program, self._adapters[0])
+        return _RecordedChoice(self.program, next(iter(self._adapters), None))
 
     def add(self, stream: int, x: int, scale: float) -> int:
         return self.program.then_add(stream, x, scale)

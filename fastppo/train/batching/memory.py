@@ -35,6 +35,8 @@ class Passes:
     half_kv: bool = False
     group: int = 1
     """The rows that have the same `shared` tokens."""
+    record_bytes: int | None = None
+    """The network's, if it is at hand."""
 
     @property
     def keys_and_values(self) -> int:
@@ -50,7 +52,8 @@ class Passes:
     @property
     def _layer(self) -> int:
         """What backward keeps of a token in one layer: about each linear's input and output."""
-        return self.dtype.itemsize * sum(map(sum, self.linears)) // self.blueprint.depth
+        floats = self.dtype.itemsize * sum(map(sum, self.linears))
+        return (self.record_bytes or floats) // self.blueprint.depth
 
     @property
     def _passing(self) -> int:
@@ -139,7 +142,7 @@ def memory_limit(model: MultiAdapterModel, config: SettledConfig) -> TokenLimit:
     if is_card(model.device):  # a long row turns it on
         config = replace(config, gradient_checkpointing=True)
     row = 1 << 30  # so long that a token costs the least that it can
-    passes = passes_of(model, config, row)
+    passes = replace(passes_of(model, config, row), record_bytes=model.network.record_bytes)
     fix = "free some memory" if config.gradient_checkpointing else "turn gradient_checkpointing on"
     for_training = TokenLimit(sum(map(free_memory, devices)) * row // passes.saved, fix)
 

@@ -27,6 +27,9 @@ SPARE = 0.1
 PASS_TOKENS = 24576, 20480, 16384, 12288, 8192, 6144, 4096, 3072, 2048
 ROWS = 256, 192, 128, 96, 64, 48, 32, 24, 16, 8
 """Both are coarse, so that a little more or less free memory seldom changes a choice."""
+_CPU_PASS_TOKENS, _CPU_PASS_BYTES = (2048, 1536, 1280, 1024, 768, 512), 1 << 29
+"""Native layers gain from long passes, which transpose the weights less often, so only their
+records bound them. Layers on tensors keep the default, which stays in the caches."""
 _PROMPT_TOKENS = 512
 """Assumed where no setting bounds them. With longer ones, rows wait for the cache."""
 _CACHE_SLACK = 1.25
@@ -129,9 +132,11 @@ def fitted(
     longest: int = 0,
     replies: SamplingLoad | None = None,
 ) -> Config:
-    """With the sizes that it leaves open chosen for the model's GPU. Every rank must call this."""
+    """With the sizes that it leaves open chosen for the model's device. Every rank calls it."""
     if not is_card(model.device):
-        return config
+        record = model.adapter(adapter).runs_on(model.network).record_bytes
+        fitting = (x for x in _CPU_PASS_TOKENS if record and x * record <= _CPU_PASS_BYTES)
+        return replace(config, micro_batch_tokens=config.micro_batch_tokens or next(fitting, None))
     passes = passes_of(model, config, longest)
     devices = {linear.weight.device for linear in model.network.linears}
     free = min(ranks.gather(min(map(free_memory, devices))))
