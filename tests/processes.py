@@ -99,7 +99,7 @@ def assert_gradients_of_one(monkeypatch, flags=""):
     monkeypatch.setattr(sys, "argv", ["", "model", "one"])
     runpy.run_path(GRADIENTS)
     one, first, second = map(load_file, ("one-0", "two-0", "two-1"))
-    assert len(one) == 18
+    assert len(one) == 20
     for name, expected in one.items():
         assert torch.equal(first[name], second[name]), name
         assert (first[name] - expected).norm() < 1e-5 * expected.norm(), name

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,7 +22,8 @@ from fastppo.model.placement import Base
 from fastppo.model.prefix import Prefix
 from fastppo.patches import engine as swap
 from fastppo.text.examples import PreferencePair
-from fastppo.train.batching.passes import MicroBatch
+from fastppo.train.batching.passes import MicroBatch, Plan
+from fastppo.train.batching.sizing import accumulate_within_memory
 from fastppo.train.supervised.dpo import DPOAlgorithm, preference_loss, reply_logprobs
 from fastppo.train.update.optimizer import Optimizer
 from fastppo.trl.fields import EVERY_TRAINER, FieldTable, Only
@@ -156,9 +158,9 @@ class Preferences(Translation):
             loss = self._losses(some, compared) @ to_device(shares[micro.rows], device)
             return loss, (micro.rows, compared.detach())
 
-        self.optimizer.zero_grad()
+        plan_for = partial(Plan, model=algorithm.model, loads=list(map(algorithm.load, pairs)))
         seen = torch.zeros(2, len(pairs), 2)
-        for rows, compared in self.optimizer.accumulate(algorithm.plan(pairs), loss_of):
+        for rows, compared in accumulate_within_memory(algorithm, plan_for, loss_of):
             seen[:, rows] = compared.cpu()
         ranks.add_up([seen])
         figures = list(map(self._figures, micros, seen.split(list(map(len, micros)), 1)))
@@ -230,7 +232,8 @@ class DPOTrainer(EngineTrainer):
             if args.max_steps <= 0:
                 raise InputError("train_dataset is a stream, which has no length; set max_steps")
             args.accelerator_config.dispatch_batches = False  # its batches are no tensors
-        config = DPOConfig(beta=args.beta, **update_settings(args))
+        longest = max(args.max_length or 0, DPOConfig.max_length)  # a GPU's passes are sized by it
+        config = DPOConfig(beta=args.beta, max_length=longest, **update_settings(args))
 
         def translate(engine: MultiAdapterModel) -> Preferences:
             if ref_model is None:
