@@ -3,7 +3,7 @@
 import copy
 import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
@@ -288,6 +288,7 @@ class MultiAdapterModel(nn.Module):
 
     def save_adapter(self, name: str, folder: str | os.PathLike[str]) -> None:
         """Rank 0 writes a folder for `load_adapter` and PEFT; without LoRA, for transformers."""
+        check_type("folder", folder, str | os.PathLike, "a path")
         files = self.adapter_files(self.adapter(name))
         if ranks.first():
             write_files(Path(folder), files)
@@ -365,7 +366,6 @@ class MultiAdapterModel(nn.Module):
         across their micro-batches.
         """
         check_type("input_ids", input_ids, Tensor, "a tensor, [batch, length]")
-        check_type("attention_mask", attention_mask, Tensor | None, "a tensor, [batch, length]")
         names = [adapters] if isinstance(adapters, str) else list(adapters)
         if not names:
             raise InputError("adapters is empty; name at least one")
@@ -432,6 +432,7 @@ class MultiAdapterModel(nn.Module):
     def _policies(
         self, given: str | Sequence[str | None] | None, rows: int
     ) -> list[Adapter | None]:
+        check_type("adapter", given, Iterable | None, "a name, or a list with one for each prompt")
         names = [given] * rows if given is None or isinstance(given, str) else list(given)
         if len(names) != rows:
             raise InputError(

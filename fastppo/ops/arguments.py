@@ -8,7 +8,7 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from fastppo.errors import InputError
+from fastppo.errors import InputError, check_type
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 Gradients = tuple[Tensor | None, ...]
@@ -27,6 +27,8 @@ def check_floats(**tensors: Tensor | None) -> None:
 
 def check_shapes(shape: Sequence[int], **tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
+        if tensor is not None and not isinstance(tensor, Tensor):
+            check_type(name, tensor, Tensor, "a tensor")
         if tensor is not None and tensor.shape != shape:
             raise InputError(f"{name} has shape {list(tensor.shape)}, but needs {list(shape)}")
 

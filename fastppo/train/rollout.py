@@ -94,6 +94,8 @@ class Rollout:
         for name, rows in (("prompt", prompts), ("reply", replies)):
             if not all(rows):
                 raise InputError(f"{name} {rows.index([])} is empty; each needs a token or more")
+            if any(isinstance(row[0], str) for row in rows):
+                raise InputError(f"each {name} must be token ids; encode texts first")
 
         def per_token(name: str, given: Rows) -> list[list[Any]]:
             rows = _as_lists(given)
