@@ -86,6 +86,20 @@ def test_short_and_confident_right_answers_are_no_collapse():
     assert raised(brief, [7, 2]) == []
 
 
+@pytest.mark.parametrize(
+    ("looped", "learned", "steps"), [(1, False, 0), (1, True, 5), (0.5, False, 5)]
+)
+def test_wrong_answers_are_no_collapse_where_replies_always_loop(looped, learned, steps):
+    alarms = Alarms(settled(PPOConfig()), torch.device("cpu"), learned_reward=learned)
+    rollout = ScoredRollout(
+        [[1]], [[7] * 20], ended=[True], scores=torch.zeros(1), logprobs=torch.zeros(1, 20)
+    )
+    for step, wrong in enumerate([0.5] + [0.9] * 5):
+        shares = {"replies/repetitive_share": looped, "replies/degenerate_share": wrong}
+        alarms.watch(HEALTHY | {"step": step} | shares, rollout)
+    assert alarms.state.collapsed_steps == steps
+
+
 def test_a_healthy_run_is_quiet_and_a_nan_stops_it():
     assert raised({}) == []
     with pytest.raises(TrainingError, match="objective/kl is nan at step 5"):

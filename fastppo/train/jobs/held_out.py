@@ -133,7 +133,8 @@ class HeldOut:
         reward = figures.get(f"{self._chooser}_mean")
         learned = self.trainer.scorer.rewards.learned
         keys = standing.start.keys() & {"degenerate_share", "greedy_degenerate_share"}
-        if any(has_collapsed(figures[key], standing.start[key], learned) for key in keys):
+        looped = standing.start.get("repetitive_share", 0.0)
+        if any(has_collapsed(figures[key], standing.start[key], looped, learned) for key in keys):
             standing.collapses.append(self.trainer.steps)
         else:
             standing.collapses, standing.sound_step = [], self.trainer.steps

@@ -186,7 +186,8 @@ class Alarms:
         degenerate = row["replies/degenerate_share"]
         if len(state.early_degenerate) < _BASELINE_STEPS:
             state.early_degenerate.append(degenerate)
-        if not has_collapsed(degenerate, min(state.early_degenerate), self.learned_reward):
+        looped = state.early[0][0] if state.early else row["replies/repetitive_share"]
+        if not has_collapsed(degenerate, min(state.early_degenerate), looped, self.learned_reward):
             state.collapsed_steps = 0
             return
         state.collapsed_steps += 1

@@ -9,6 +9,7 @@ from fastppo.train.scorer import Scorer
 
 _SHORTEST_LOOP, _LONGEST_PHRASE = 8, 16
 _LOOPING = 1 / 3
+_LOOPS_BY_NATURE = 0.75
 _COMPARED = 7
 _NEAR_COPY = 0.2
 
@@ -87,6 +88,14 @@ def degeneracy(
     }
 
 
-def has_collapsed(degenerate: float, at_first: float, learned_reward: bool) -> bool:
-    """By the share of replies that are degenerate. A rule gets more benefit of the doubt."""
+def has_collapsed(
+    degenerate: float, at_first: float, looped_at_first: float, learned_reward: bool
+) -> bool:
+    """By the share of replies that are degenerate. A rule gets more benefit of the doubt.
+
+    Where nearly all replies looped from the start, as moves or digits do, that share only counts
+    the wrong ones.
+    """
+    if not learned_reward and looped_at_first > _LOOPS_BY_NATURE:
+        return False
     return degenerate > at_first + (0.2 if learned_reward else 0.35) * (1 - at_first)
