@@ -125,8 +125,8 @@ class PPOConfig(UpdateConfig):
     stop: tuple[str, ...] = setting((), in_eval=True)
     """Strings that end a reply."""
     generation_batch_size: int | None = setting(None, positive=True, resume="free", in_eval=True)
-    """The most replies sampled at once; it changes at most a GPU's rounding. None is 64, or for
-    training on a GPU, what its memory holds."""
+    """The most replies sampled at once; it changes at most a GPU's rounding. None is 64; for
+    training, 256 in a very small model, and on a GPU what its memory holds."""
     kv_cache_gb: float | None = setting(None, positive=True, resume="free", in_eval=True)
     """Their cache's bound, which changes no result. None is half of the free memory."""
     keep_activations_gb: float | None = setting(None, resume="free")

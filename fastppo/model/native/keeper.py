@@ -1,6 +1,7 @@
 """Fills a `Kept` during one call of `generate`."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 import torch
@@ -29,8 +30,8 @@ class Keeper:
         """For each seat, the slot that each position follows."""
         self._adds = [False] * seats
         # A row that is not wanted may be the one that reads their start.
-        for prompt in {tuple(x) for x, y in zip(request.prompts, self._wanted, strict=True) if y}:
-            kept.path(prompt, add=True)
+        prompts = dict.fromkeys(map(tuple, compress(request.prompts, self._wanted)))
+        self._prompts = {x: np.array(kept.path(x, add=True)) for x in prompts}
         self._head = ChunkedHead(CPU.kernels, head.weight, head.bias, _SLOPES_AT_ONCE)
         self._softmax = native_softmax(kept.temperature, head.softcap)
         self._pulls = torch.empty(_SLOPES_AT_ONCE + seats, head.weight.shape[0])
@@ -64,7 +65,10 @@ class Keeper:
 
     def seat(self, seat: int, row: int, tokens: Sequence[int]) -> None:
         self._adds[seat] = self._wanted[row]
-        self._paths[seat, 1 : len(tokens) + 1] = self._kept.path(tokens, self._wanted[row])
+        path = self._prompts.get(tuple(tokens))
+        self._paths[seat, 1 : len(tokens) + 1] = (
+            self._kept.path(tokens, self._wanted[row]) if path is None else path
+        )
 
     def slots(self, tokens: Tensor, positions: Tensor, seats: Tensor) -> Tensor:
         """Where the layers must write the records of these tokens, which they take next."""

@@ -1,4 +1,4 @@
-"""The sizes that follow a GPU's free memory: rows in flight, a pass's tokens and recomputation."""
+"""The sizes that follow the device: rows in flight, a pass's tokens and recomputation."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,9 +27,12 @@ SPARE = 0.1
 PASS_TOKENS = 24576, 20480, 16384, 12288, 8192, 6144, 4096, 3072, 2048
 ROWS = 256, 192, 128, 96, 64, 48, 32, 24, 16, 8
 """Both are coarse, so that a little more or less free memory seldom changes a choice."""
-_CPU_PASS_TOKENS, _CPU_PASS_BYTES = (2048, 1536, 1280, 1024, 768, 512), 1 << 29
-"""Native layers gain from long passes, which transpose the weights less often, so only their
-records bound them. Layers on tensors keep the default, which stays in the caches."""
+_CPU_PASS_TOKENS = 2048, 1536, 1280, 1024, 768, 512
+_CPU_RECORD_BYTES, _CPU_TENSOR_BYTES = 1 << 29, 1 << 27
+"""What a pass on a CPU keeps for backward. Native layers gain from long passes, which transpose
+the weights less often. Layers on tensors gain only in a model so small that Python leads."""
+_SMALL_MODEL_TOKENS = 8192
+"""If that many tokens fit, Python also leads in a decode step, so more rows should share one."""
 _PROMPT_TOKENS = 512
 """Assumed where no setting bounds them. With longer ones, rows wait for the cache."""
 _CACHE_SLACK = 1.25
@@ -125,6 +128,20 @@ def sizes_for(
     return sizes
 
 
+def _for_a_cpu(
+    config: Config, model: MultiAdapterModel, adapter: str, replies: SamplingLoad | None
+) -> Config:
+    """By the model alone, so that a resumed run sums its gradients as it did."""
+    record = model.adapter(adapter).runs_on(model.network).record_bytes
+    floats = 4 * sum(sum(linear.weight.shape) for linear in model.network.linears)
+    most = _CPU_RECORD_BYTES // record if record else _CPU_TENSOR_BYTES // max(floats, 1)
+    fitting = next((x for x in _CPU_PASS_TOKENS if x <= most), None)
+    chosen: dict[str, Any] = {"micro_batch_tokens": config.micro_batch_tokens or fitting}
+    if replies and most >= _SMALL_MODEL_TOKENS:
+        chosen["generation_batch_size"] = replies.most_rows or ROWS[0]
+    return replace(config, **chosen)
+
+
 def fitted(
     config: Config,
     model: MultiAdapterModel,
@@ -134,9 +151,7 @@ def fitted(
 ) -> Config:
     """With the sizes that it leaves open chosen for the model's device. Every rank calls it."""
     if not is_card(model.device):
-        record = model.adapter(adapter).runs_on(model.network).record_bytes
-        fitting = (x for x in _CPU_PASS_TOKENS if record and x * record <= _CPU_PASS_BYTES)
-        return replace(config, micro_batch_tokens=config.micro_batch_tokens or next(fitting, None))
+        return _for_a_cpu(config, model, adapter, replies)
     passes = passes_of(model, config, longest)
     devices = {linear.weight.device for linear in model.network.linears}
     free = min(ranks.gather(min(map(free_memory, devices))))

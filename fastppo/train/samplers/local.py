@@ -1,7 +1,7 @@
 """Samples in this process, with the model's own generation."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
@@ -9,10 +9,12 @@ from fastppo.config.defaults import SettledConfig
 from fastppo.errors import warn_once
 from fastppo.model import MultiAdapterModel
 from fastppo.model.generate.sampling import Generation, Turns
+from fastppo.text import Text
 from fastppo.train.batching.prompts import PromptLimits, PromptRow
 from fastppo.train.rollout import Rollout
 from fastppo.train.samplers.sampler import Sampler
 
+T = TypeVar("T")
 Local = TypeVar("Local", bound="LocalSampler")
 
 
@@ -49,9 +51,17 @@ class LocalSampler(Sampler):
         seeds: Sequence[int],
         turns: Turns | None = None,
     ) -> Rollout:
-        ids = [self.limits.encode(self.model.text, row) for row in prompts]
+        ids = list(map(list, self._once_a_group(self.limits.encode, prompts)))
         out = self.model.generate(ids, adapter, seed=seeds, turns=turns, **self.options)
         return self.as_rollout(prompts, out)
+
+    def _once_a_group(
+        self, read: Callable[[Text, PromptRow], T], prompts: Sequence[PromptRow]
+    ) -> list[T]:
+        """A group's rows are one object."""
+        rows = list(prompts)
+        found = {key: read(self.model.text, row) for key, row in {id(x): x for x in rows}.items()}
+        return [found[id(row)] for row in rows]
 
     @property
     def options(self) -> dict[str, Any]:
@@ -65,10 +75,9 @@ class LocalSampler(Sampler):
 
     def as_rollout(self, prompts: Sequence[PromptRow], out: Generation) -> Rollout:
         config = self.config
-        text = self.model.text
         rollout = Rollout(out.prompt_ids, out.reply_ids, loss_mask=out.sampled, ended=out.ended)
         if out.replies is not None:
-            rollout.prompts = [self.limits.render(text, row) for row in prompts]
+            rollout.prompts = self._once_a_group(self.limits.render, prompts)
             rollout.replies = out.replies
         if (self.sampling.temperature or 1) != config.temperature:
             return rollout  # its log-probs are not those that the scorer means

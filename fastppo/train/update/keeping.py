@@ -8,6 +8,7 @@ from fastppo.config.defaults import SettledConfig
 from fastppo.memory import free_memory
 from fastppo.model import MultiAdapterModel
 from fastppo.model.native.kept import Kept
+from fastppo.ops.forest import common_length
 from fastppo.train.batching.batches import mini_batches
 from fastppo.train.batching.sequences import Sequences
 from fastppo.train.objectives.groups import Groups
@@ -56,8 +57,9 @@ class Keeping:
         last token. That keeps the first ratio a check."""
         with self._kept.serving():
             if self._kept.holds_any:
-                first, *others = (row[row >= 0][:-1].tolist() for row in sequences.ids)
+                rows = [row[row >= 0][:-1] for row in sequences.ids.numpy()]
                 prompt = int((sequences.ids[0, : -sequences.mask.shape[1]] >= 0).sum())
-                self._kept.drop([first], [first[: prompt - 1], *others])
-                self._kept.forget(self._kept.path(first)[-1:])
+                shared = max([prompt - 1, *(common_length(rows[0], x) for x in rows[1:])])
+                path = self._kept.path(rows[0].tolist())
+                self._kept.forget(path[min(shared, len(path) - 1) :])
             yield
