@@ -62,6 +62,11 @@ def sets_to_try(dtype: torch.dtype, head_dim: int) -> list[str]:
     return [name for name in TILE_SETS if name != "widest" or architecture() == 90]
 
 
+def prefill_tiles() -> list[str]:
+    """The likeliest first. Cards that multiply from registers spill in the taller one."""
+    return ["prefill"] * (architecture() in (90, 100)) + ["short prefill"]
+
+
 def attention_tile(part: str, dtype: torch.dtype, head_dim: int) -> AttentionTile:
     if dtype == torch.float32:
         tile = _FLOAT32

@@ -44,7 +44,9 @@ def grouped_linear_kernel(
         weights += k[None, :].to(tl.int64) * weight_step
         inputs = x + (pairs // pairs_a_row * x_stride)[None, :] + k[:, None]
         total = tl.zeros([COLUMNS, ROWS], tl.float32)
-        for first in range(0, depth, DEPTH):
+        span = tl.maximum(depth, 1)
+        tl.assume(span > 0)  # a loop that might not run makes ptxas serialise wgmma
+        for first in range(0, span, DEPTH):
             left, done = k < depth - first, tl.cast(first, tl.int64)
             a_inside = (n[:, None] < columns) & left[None, :]
             a = tl.load(weights + done * weight_step, mask=a_inside, other=0)

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastppo_kernels.attention_tiles import attention_tile
+from fastppo_kernels.attention_tiles import attention_tile, prefill_tiles
 from fastppo_kernels.heads import absorb, dots, load_heads, own_columns, store_heads, to_scores
 from fastppo_kernels.launch import cdiv, launch
 from fastppo_kernels.layouts import HeadLayout, Norms
@@ -154,7 +154,7 @@ def paged_attention(
     cache = PagedCache(keys, values, tables, slots, positions)
     q = rotate_into_cache(qkv, cos, sin, shape, norms, cache)
     tokens, count, _ = q.shape
-    tile = tile or ("prefill" if tokens * count >= MANY_QUERIES else "decoding")
+    tile = tile or (prefill_tiles()[0] if tokens * count >= MANY_QUERIES else "decoding")
     log_sums = qkv.new_empty((splits, count, tokens), dtype=torch.float32)
     parts = out[None] if splits == 1 else log_sums.new_empty((splits, *out.shape))
     attend_to_pages(q, cache, shape, parts, log_sums, tile)
@@ -168,5 +168,5 @@ def paged_attention_options(decoding: bool) -> dict[str, dict[str, object]]:
     Splitting leads: it costs a short context little, and saves a long one much.
     """
     if not decoding:
-        return {name: {"tile": name} for name in ("prefill", "short prefill")}
+        return {name: {"tile": name} for name in prefill_tiles()}
     return {f"{n} splits": {"tile": "decoding", "splits": n} for n in SPLITS_TO_TRY}

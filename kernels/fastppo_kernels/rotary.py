@@ -29,12 +29,15 @@ class PagedCache(NamedTuple):
 
 
 @device_function
-def _places(token, head, LAYOUT: tl.constexpr):
+def _places(
+    token, head,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, Q_STRIDE: tl.constexpr,
+    K_START: tl.constexpr, V_START: tl.constexpr, KV_STRIDE: tl.constexpr,
+):  # fmt: skip
     """Where the heads start in qkv, in q and in kv."""
-    KV_HEADS, GROUP, DIM, Q_STRIDE, K_START, V_START, KV_STRIDE = LAYOUT
     in_kv = head - KV_HEADS * GROUP
     column = tl.where(in_kv < KV_HEADS, K_START, V_START - KV_HEADS * KV_STRIDE) + in_kv * KV_STRIDE
-    if LAYOUT[1] > 0:
+    if GROUP > 0:
         column = tl.where(in_kv < 0, head // GROUP * Q_STRIDE + head % GROUP * DIM, column)
     return (
         token * (KV_HEADS * (GROUP + 2) * DIM) + column,
@@ -69,17 +72,19 @@ def _mean(x, inside, DIM: tl.constexpr):
 def rotate_kernel(
     cos, sin, q_weight, k_weight, eps, qkv, q, kv,
     keys, values, tables, slots, positions, table_width,
-    LAYOUT: tl.constexpr, ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr, HEADS: tl.constexpr,
-    PADDED: tl.constexpr, PAGE: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, Q_STRIDE: tl.constexpr,
+    K_START: tl.constexpr, V_START: tl.constexpr, KV_STRIDE: tl.constexpr,
+    ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr, HEADS: tl.constexpr, PADDED: tl.constexpr,
+    PAGE: tl.constexpr,
 ):  # fmt: skip
-    KV_HEADS: tl.constexpr = LAYOUT[0]
-    DIM: tl.constexpr = LAYOUT[2]
-    FIRST_K: tl.constexpr = KV_HEADS * LAYOUT[1]
+    FIRST_K: tl.constexpr = KV_HEADS * GROUP
     FIRST_V: tl.constexpr = FIRST_K + KV_HEADS
     token = tl.program_id(0).to(tl.int64)
     head, d = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, PADDED)[None, :]
     inside = (head < FIRST_V + KV_HEADS) & (d < DIM)
-    in_qkv, in_q, in_kv = _places(token, head, LAYOUT)
+    in_qkv, in_q, in_kv = _places(
+        token, head, KV_HEADS, GROUP, DIM, Q_STRIDE, K_START, V_START, KV_STRIDE
+    )
 
     x = tl.load(qkv + in_qkv + d, mask=inside).to(tl.float32)
     if q_weight is not None:
@@ -119,17 +124,18 @@ def _either(in_q, in_kv, is_query, inside):
 @triton.jit
 def rotate_backward_kernel(
     cos, sin, q_weight, k_weight, eps, grad_qkv, grad_q, grad_kv, qkv,
-    LAYOUT: tl.constexpr, ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr, HEADS: tl.constexpr,
-    PADDED: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, Q_STRIDE: tl.constexpr,
+    K_START: tl.constexpr, V_START: tl.constexpr, KV_STRIDE: tl.constexpr,
+    ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr, HEADS: tl.constexpr, PADDED: tl.constexpr,
 ):  # fmt: skip
-    KV_HEADS: tl.constexpr = LAYOUT[0]
-    DIM: tl.constexpr = LAYOUT[2]
-    FIRST_K: tl.constexpr = KV_HEADS * LAYOUT[1]
+    FIRST_K: tl.constexpr = KV_HEADS * GROUP
     FIRST_V: tl.constexpr = FIRST_K + KV_HEADS
     token = tl.program_id(0).to(tl.int64)
     head, d = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, PADDED)[None, :]
     inside, is_query = (head < FIRST_V + KV_HEADS) & (d < DIM), head < FIRST_K
-    in_qkv, in_q, in_kv = _places(token, head, LAYOUT)
+    in_qkv, in_q, in_kv = _places(
+        token, head, KV_HEADS, GROUP, DIM, Q_STRIDE, K_START, V_START, KV_STRIDE
+    )
 
     grad = _either(grad_q + in_q + d, grad_kv + in_kv + d, is_query, inside)
     if ROTARY > 0:
@@ -158,12 +164,12 @@ def _launch(
 ) -> None:
     padded = triton.next_power_of_2(shape.head_dim)
     together = max(1, ROTATE_ELEMENTS // padded)
-    heads = shape.kv_heads, shape.group, shape.head_dim
-    columns = shape.q_stride, shape.k_start, shape.v_start, shape.kv_stride
     launch(
         kernel, (len(qkv), cdiv(shape.kv_heads * (shape.group + 2), together)), qkv.device,
         cos, sin, *(norms or (None,) * 3), qkv, *more,
-        LAYOUT=heads + columns, ROTARY=0 if cos is None else shape.rotary_dim,
+        KV_HEADS=shape.kv_heads, GROUP=shape.group, DIM=shape.head_dim, Q_STRIDE=shape.q_stride,
+        K_START=shape.k_start, V_START=shape.v_start, KV_STRIDE=shape.kv_stride,
+        ROTARY=0 if cos is None else shape.rotary_dim,
         INTERLEAVED=shape.interleaved, HEADS=together, PADDED=padded, **options,
     )  # fmt: skip
 

@@ -25,7 +25,7 @@ TILES = {
     "narrow training": Tile(128, 128, 64, 8, 4),
     "medium": Tile(128, 64, 64, 4, 4),
     "medium, 8 warps": Tile(128, 64, 64, 8, 4),
-    "decoding 128 rows": Tile(64, 128, 64, 4, 4),
+    "decoding 128 rows": Tile(64, 128, 64, 8, 4),
     "decoding 64 rows": Tile(64, 64, 128, 4, 3),
     "wide decoding": Tile(64, 32, 128, 4, 4),
     "decoding": Tile(32, 32, 256, 4, 3),
@@ -45,10 +45,10 @@ def int8_training_tile(arch: int) -> str:
 
 
 def training_tile(arch: int, weight: torch.dtype) -> str:
-    """sm_120 spills in the full tile with any weight."""
+    """Cards that multiply from registers spill in the full tile with any weight."""
     if weight == torch.int8:
         return int8_training_tile(arch)
-    return "training" if arch < 120 else "shallow training"
+    return "training" if arch in (90, 100) else "shallow training"
 
 
 def medium_tile(arch: int) -> str:

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import logging
 import sys
 from collections import Counter
 from itertools import pairwise
@@ -15,6 +14,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from gpu.counted_card import CountedCard
 from gpu.reference_step import JOBS
 
+from fastppo import Rollout
 from fastppo.backends.chosen import ChosenKernels
 from fastppo.model.decoder import Decoder
 from fastppo.model.generate.paged import PagedDecoding
@@ -67,8 +67,8 @@ def by_name(launches, size=lambda launch: 1):
     return totals
 
 
-def two_steps(job, card):
-    """(the counts of the second, which has Adam's state; what some are made of)."""
+def second_step(job, card):
+    """(its counts, what some are made of). The first leaves graphs and Adam's state."""
     tokens, bounds, passes = [], [], []
 
     def embedding(decoder, kernels, batch):
@@ -91,10 +91,13 @@ def two_steps(job, card):
     ):
         trainer = job.trainer(card.model(job))
         card.memory.peak = 0  # loading is not counted: a real one reads a shard at a time
-        for _ in range(2):
-            graphs, card.replays = len(card.graphs), 0
-            del tokens[:], passes[:], card.launches[:]
-            trainer.step(trainer.rollout(job.rows()))
+        rows = trainer.in_groups(job.rows())
+        sampled = trainer.sampler.sample(rows, "policy", range(len(rows)))
+        starts = [reply[:2] for reply in sampled.reply_ids]
+        trainer.step(Rollout.from_tokens([[5]] * len(rows), starts, range(len(rows))))
+        graphs, card.replays = len(card.graphs), 0
+        del tokens[:], passes[:], card.launches[:]
+        trainer.step(trainer.rollout(job.rows()))
     trained = [card.launches[begin:end] for (begin, _), (end, _) in passes]
     trained_tokens = sum(sum(tokens[begin:end]) for (_, begin), (_, end) in passes)
     torch_ops = [x for launches in trained for x in launches if not x.own]
@@ -108,12 +111,12 @@ def two_steps(job, card):
 
 
 def on_80_gb(job=JOBS["1.7b"]):
-    return two_steps(job, CountedCard(80, 90))
+    return second_step(job, CountedCard(80, 90))
 
 
 def on_24_gb(job=JOBS["8b"]):
     card = CountedCard(24, 89)
-    counts, _ = two_steps(job, card)
+    counts, _ = second_step(job, card)
     return {PEAK: card.memory.peak / 1e9, CAPTURES_8B: counts[CAPTURES]}, {}
 
 
@@ -192,7 +195,6 @@ def main():
     names = parser.parse_args().cards or cards
     if unknown := set(names) - set(cards):
         parser.error(f"there is no card {min(unknown)!r}; use {', '.join(cards)}")
-    logging.disable(logging.WARNING)  # the values are made up, so alarms mean nothing
     within = [report(*cards[name]()) for name in names]
     return not all(within)
 

@@ -14,9 +14,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 import triton
-from gpu.meta_card import Allocations, Waits
+from gpu.meta_card import Allocations, Waits, tensors_of
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import fastppo
 from fastppo import backends, memory
@@ -26,6 +25,7 @@ from fastppo.backends.cuda import OPS, CudaKernels
 from fastppo.backends.triton import PRODUCTS
 from fastppo.commands.dry_run.estimate import Estimate
 from fastppo.config.model import Lora
+from fastppo.errors import log
 from fastppo.model.families import blueprint_of, fused
 from fastppo.model.generate import graphs
 from fastppo.model.io.checkpoint import Checkpoint
@@ -45,7 +45,7 @@ LAUNCHES = {"linear": 2, "_flash_attention_backward": 3}
 
 
 def tensors_in(*arguments):
-    return [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor) and x.is_meta]
+    return [x for x in tensors_of(arguments) if x.is_meta]
 
 
 def stored_bytes(tensors):
@@ -71,9 +71,11 @@ class TorchOps(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), options=None):
         options = dict(options or {})
         result = op(*args, **options)
+        if op.is_view or op._opname in FREE:
+            return result
         options.pop("out", None)
         name, read, written = op._opname, tensors_in(args, options), tensors_in(result)
-        if op.is_view or name in FREE or not (written or (op._schema.is_mutable and read)):
+        if not (written or (op._schema.is_mutable and read)):
             return result
         if name in GATHERS:
             read = read[1:] + written
@@ -167,6 +169,7 @@ class CountedCard:
         half = torch.bfloat16 if self.arch >= 80 else torch.float16
         with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
             patch.setenv("FASTPPO_CACHE", folder)
+            patch.setattr(log, "disabled", True)  # the values are made up, so alarms mean nothing
             self._stand_in_for_kernels(patch)
             patch.setattr(fused, "fingerprint", lambda *_: "")
             patch.setattr("fastppo.model.parity.check_parity", lambda *_: None)
@@ -194,6 +197,7 @@ def short_step(job, card):
         rows = whole.card_sizes(0, 0, SamplingLoad.of(whole.config)).rows
         trainer = job.trainer(card.model(job), generation_batch_size=rows)
         trainer.step(trainer.rollout(job.rows()))
+        assert not choices_on(META).changes, "a kernel did not start, and was passed over"
         return list(choices_on(META)._right)
 
 

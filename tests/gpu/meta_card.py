@@ -8,7 +8,6 @@ import tiny
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 import fastppo
@@ -23,10 +22,20 @@ triton = pytest.importorskip("triton")
 aten = torch.ops.aten
 
 
+def tensors_of(*values):
+    """In nested lists, tuples and dictionaries. torch's pytree takes several times as long."""
+    found = []
+    for x in values:
+        if isinstance(x, torch.Tensor):
+            found.append(x)
+        elif isinstance(x, list | tuple | dict):
+            found += tensors_of(*(x.values() if isinstance(x, dict) else x))
+    return found
+
+
 def on_host(*arguments):
     """Scalars aside, which torch passes to a kernel by value."""
-    tensors = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)]
-    return {x.is_cpu for x in tensors if x.dim() or x.is_meta}
+    return {x.is_cpu for x in tensors_of(arguments) if x.dim() or x.is_meta}
 
 
 class Waits(TorchDispatchMode):
@@ -93,8 +102,8 @@ class Allocations(TorchDispatchMode):
         result = op(*args, **options or {})
         if op.is_view or op._schema.is_mutable:
             return result
-        for x in tree_leaves(result):
-            if isinstance(x, torch.Tensor) and x.device == self.device:
+        for x in tensors_of(result):
+            if x.device == self.device:
                 storage = x.untyped_storage()
                 if id(storage) not in self._known:
                     self._known.add(id(storage))
@@ -132,7 +141,8 @@ def on_meta(monkeypatch):
     monkeypatch.setattr(TRITON, "device_type", "meta")
     monkeypatch.setattr(flash, "is_available", lambda device: device.type == "meta")
     monkeypatch.setattr(graphs, "capture", capture)
-    monkeypatch.setattr("fastppo_kernels.tiles.architecture", lambda: 90)
+    for module in ("tiles", "attention_tiles"):
+        monkeypatch.setattr(f"fastppo_kernels.{module}.architecture", lambda: 90)
 
     def make(variant="llama", layer_devices=(), config=None):
         layers = len(layer_devices) or 2

@@ -44,7 +44,7 @@ def test_a_fault_is_found(options, fault):
 
 def test_a_kernel_or_tile_without_a_workload_is_found():
     missing = tool.unreached([build()], 89)
-    assert {"gae_kernel", "training"} <= set(missing)
+    assert {"gae_kernel", "shallow training"} <= set(missing)
     assert "linear_kernel" not in missing
 
 
