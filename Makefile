@@ -9,7 +9,7 @@ NATIVE = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o
 unexport MAKEFLAGS
 
 .PHONY: test pytest test-slow test-hosts test-oldest demo bench bench-trl bench-groups bench-scaling study lint format build clean
-.PHONY: gpu-compile gpu-compile-triton gpu-compile-cuda
+.PHONY: gpu-budget gpu-compile gpu-compile-triton gpu-compile-oldest gpu-compile-cuda
 
 # One process for each core, with one thread each. Tests of threading set their own count.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
@@ -82,16 +82,27 @@ study-gaming: build
 
 ARCHS ?= 75 80 89 90 100 120
 
-gpu-compile: gpu-compile-triton gpu-compile-cuda
+gpu-budget: build
+	$(BIN)/python tests/gpu/budget.py
+
+gpu-compile: gpu-compile-triton gpu-compile-oldest gpu-compile-cuda
 
 gpu-compile-triton: build
 	$(BIN)/python tests/triton_kernels/compile_kernels.py $(ARCHS)
+
+# The oldest Triton that we admit, which comes before the one in $(VENV) on the path.
+OLDEST_TRITON := .hosts/triton-3.6
+
+gpu-compile-oldest: build
+	test -d $(OLDEST_TRITON)/triton || $(BIN)/pip install --quiet --no-deps --target $(OLDEST_TRITON) triton==3.6.0
+	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python tests/triton_kernels/compile_kernels.py --real-models $(ARCHS)
 
 gpu-compile-cuda: $(VENV)/.installed
 	$(BIN)/python tests/cuda/compile_all.py $(ARCHS)
 
 # Installs nothing: without a .venv it runs on $(PYTHON), as on a machine with a card and no network.
-# PARTS is any of: build choices tests iteration kernels sanitizer. The JSON goes to the folder OUT.
+# PARTS is any of the calls correctness, speed and candidates, or of their parts.
+# The JSON goes to the folder OUT.
 OUT ?= .
 .PHONY: gpu-check
 gpu-check:
