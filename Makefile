@@ -53,12 +53,16 @@ bench: build
 bench-trl: build
 	$(BIN)/python benchmarks/compare_trl.py $(BENCH)
 
-.PHONY: bench-checkable bench-defaults bench-sweep study-gaming
+.PHONY: bench-checkable bench-defaults bench-skill bench-sweep study-gaming
 bench-defaults: build
 	$(BIN)/python -m benchmarks.defaults $(BENCH)
 
 bench-checkable: build
 	$(BIN)/python -m benchmarks.checkable $(or $(BENCH),run fastppo)
+
+# make bench-skill BENCH="--seed 0"
+bench-skill: build
+	@$(BIN)/python -m benchmarks.skill $(BENCH)
 
 bench-sweep: build
 	$(BIN)/python benchmarks/sweep.py $(BENCH)

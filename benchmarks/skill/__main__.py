@@ -1,0 +1,119 @@
+"""A random model learns to solve mazes, by the public commands alone.
+
+make bench-skill BENCH="--seed 0"  # ends with a line of JSON
+make bench-skill BENCH="--seed 0 --scale group"  # GRPO in place of MaxRL
+make bench-skill BENCH="--seed 0 --no-lora"
+make bench-skill BENCH="--seed 0 --race trl"  # and then --race engine
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import fmean
+from typing import Literal
+
+import tyro
+
+from benchmarks.compare_trl import ROOT, interpreter
+from benchmarks.defaults.__main__ import fastppo
+from benchmarks.skill import maze
+from benchmarks.study.provenance import code_version
+from benchmarks.study.runner import read_rows
+from fastppo.hardware import describe_machine
+from fastppo.memory import KEEP_ALL_MEMORY
+
+RESULTS = Path(__file__).with_name("results")
+TASK = "--reward", f"python:{maze.__file__}:solved", "--max-new-tokens", maze.LONGEST_REPLY
+SFT = "--no-lora --learning-rate 1e-3 --schedule constant --warmup-steps 20 --batch-size 32"
+RL = "--algorithm grpo --group-size 16 --batch-size 1024 --mini-batch-size 256 --schedule linear"
+SFT_STEPS, RL_STEPS, SAMPLES = 300, 300, 8
+LORA, FULL = "--lora-rank 32 --learning-rate 1e-3", "--no-lora --learning-rate 2e-4"
+
+
+def start(work, seed):
+    """The model after SFT, in `start`. Every run of one seed begins there."""
+    if (work / "start" / "model.safetensors").exists():
+        return
+    maze.write(work)
+    maze.save_random_model(work / "random", seed)
+    data = "--model", "random", "--examples", "examples.jsonl", "--hold-out", 0, "--seed", seed
+    saving = "--max-steps", SFT_STEPS, "--save-every", SFT_STEPS, "--out", "start", "--resume"
+    fastppo(work, "sft", *data, *SFT.split(), *saving)
+
+
+def scored(work, name, *flags):
+    """(the figures of the start and of the policy, their replies) on all held-out mazes."""
+    file = f"{name}-eval.json"
+    mazes = "--prompts", "held-out.jsonl", "--limit", maze.HELD_OUT
+    fastppo(work, "eval", "--policy", name, *mazes, "--json", file, *flags)
+    found = json.loads((work / file).read_text())
+    return [found["summary"][x] for x in ("reference", "policy")], found["samples"]
+
+
+def learn(work, name, seed, scale, lora):
+    """The last policy counts: held-out mazes choose nothing."""
+    data = "--model", "start", "--prompts", "prompts.jsonl", "--hold-out", 0, "--seed", seed
+    how = *RL.split(), *(LORA if lora else FULL).split(), "--advantage-scale", scale
+    shutil.rmtree(work / name, ignore_errors=True)
+    fastppo(work, "train", *data, *TASK, *how, "--steps", RL_STEPS, "--out", name)
+    (before, after), samples = scored(work, name, "--samples", SAMPLES)
+    greedy, _ = scored(work, name, "--temperature", 0)
+    return {
+        "before": before["pass@1"],
+        "after": after["pass@1"],
+        f"pass@{SAMPLES}": [x[f"pass@{SAMPLES}"] for x in (before, after)],
+        "greedy": [x["reward_mean"] for x in greedy],
+        "well_formed_before": fmean(maze.is_well_formed(x["reference"]["reply"]) for x in samples),
+        "best_fixed_path": maze.best_fixed_path(maze.split()[0]),
+        "curve": [round(x["env/reward_mean"], 3) for x in read_rows(work / name / "metrics.jsonl")],
+    }
+
+
+def race_in(work, name, trainer, seed):
+    """One TRL script, as it is or on the engine. Its last adapter is scored as the others are."""
+    engine = ["-m", "fastppo", "run", "--engine"] * (trainer == "engine")
+    command = [
+        interpreter("trl-1.20"),
+        *engine,
+        Path(__file__).with_name("race.py"),
+        name,
+        str(seed),
+    ]
+    environment = os.environ | KEEP_ALL_MEMORY | {"PYTHONPATH": str(ROOT)}
+    subprocess.run(command, cwd=work, env=environment, check=True, stdout=sys.stderr)
+    base = "int8" if engine else "float32"
+    flags = "--model", "start", "--base", base, *TASK, "--samples", SAMPLES
+    (before, after), _ = scored(work, name, *flags)
+    curve = json.loads((work / f"{name}.json").read_text())
+    return {"before": before["pass@1"], "after": after["pass@1"], "curve": curve}
+
+
+def main(
+    seed: int = 0,
+    scale: Literal["mean", "group"] = "mean",
+    lora: bool = True,
+    race: Literal["trl", "engine"] | None = None,
+    work: Path = Path("runs/skill"),
+) -> None:
+    began = time.perf_counter()
+    found = {"code": code_version("benchmarks/skill/*.py"), "machine": describe_machine()}
+    (work := work.resolve() / f"seed{seed}").mkdir(parents=True, exist_ok=True)
+    start(work, seed)
+    if race:
+        found |= race_in(work, name := f"race-{race}", race, seed)
+    else:
+        name = f"{'maxrl' if scale == 'mean' else 'grpo'}-{'lora' if lora else 'full'}"
+        found |= learn(work, name, seed, scale, lora)
+    found["minutes"] = round((time.perf_counter() - began) / 60, 1)
+    RESULTS.mkdir(exist_ok=True)
+    lines = [f" {json.dumps(key)}: {json.dumps(x)}" for key, x in found.items()]
+    (RESULTS / f"{name}-seed{seed}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    print(json.dumps({key: x for key, x in found.items() if key not in ("curve", "machine")}))
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)
