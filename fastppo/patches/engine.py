@@ -54,6 +54,7 @@ def resume() -> None:
 def in_place_of_trl(base: str | None = None) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in (VARIABLE, BASE_VARIABLE)}
     os.environ.update({VARIABLE: "1"} | ({BASE_VARIABLE: base} if base else {}))
+    built.clear()
     try:
         resume()
         yield
