@@ -62,7 +62,10 @@ def with_fastppo(job, device):
     begun = [x + y[:half] for x, y in zip(rollout.prompt_ids, rollout.reply_ids, strict=True)]
     few = {"max_new_tokens": min(half, 64), "batch_size": trainer.config.rows_in_flight}
     yield {"reading_and_decoding": profile(lambda: model.generate(begun, **few), device)}
-    yield {"updating": profile(lambda: trainer.step(rollout), device)}
+    again = fastppo.Rollout.from_tokens(
+        rollout.prompt_ids, rollout.reply_ids, rollout.scores.tolist()
+    )
+    yield {"updating": profile(lambda: trainer.step(again), device)}
 
 
 def _peers_model(job, device):

@@ -20,6 +20,7 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 import fastppo_kernels
 from fastppo.backends import TRITON
@@ -80,13 +81,19 @@ class AbsentCard:
         return GPUTarget("cuda", self.arch, 32)
 
 
-def is_serialised(sass):
-    """ptxas then waits for every wgmma by itself (its warnings C7510 to C7520).
+def is_serialised(sass, ptx):
+    """By ptxas's own warning, which Triton drops.
 
-    Otherwise only the last of a group carries the mark that a wait looks for.
+    It is asked again only if every wgmma ends a group, as each then does.
     """
     products = re.findall(r"\bHGMMA\b[^;]*", sass)
-    return len(products) > 1 and all("gsb0" in x for x in products)
+    if len(products) < 2 or not all("gsb0" in x for x in products):
+        return False
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
+        report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+    return "instructions are serialized" in report.stdout + report.stderr
 
 
 def measure(compiled, options):
@@ -109,7 +116,7 @@ def measure(compiled, options):
         spilled,
         compiled.metadata.shared,
         found,
-        is_serialised(sass),
+        is_serialised(sass, compiled.asm["ptx"]),
     )
 
 

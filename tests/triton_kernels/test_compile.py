@@ -3,6 +3,7 @@
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -48,8 +49,11 @@ def test_a_kernel_or_tile_without_a_workload_is_found():
     assert "linear_kernel" not in missing
 
 
-def test_wgmma_that_each_wait_by_themselves_are_found():
+@pytest.mark.parametrize(("said", "found"), [("instructions are serialized", True), ("", False)])
+def test_ptxas_decides_whether_wgmma_are_serialised(monkeypatch, said, found):
+    report = SimpleNamespace(stdout="", stderr=said)
+    monkeypatch.setitem(tool.is_serialised.__globals__, "get_ptxas", mock.Mock())
+    monkeypatch.setattr("subprocess.run", lambda *_, **__: report)
     first, last = "HGMMA.64x256x16.F32.BF16 R24, gdesc[UR4], R24 ;", "HGMMA.64x256x16 R24, gsb0 ;"
-    assert tool.is_serialised(last + last)
-    assert not tool.is_serialised(first + last)
-    assert not tool.is_serialised("")
+    assert tool.is_serialised(last + last, "") == found
+    assert not tool.is_serialised(first + last, "")
