@@ -54,12 +54,13 @@ TILE_SETS = {
 
 
 def sets_to_try(dtype: torch.dtype, head_dim: int) -> list[str]:
-    """The likeliest first. Only Hopper's products leave registers for the widest."""
+    """The likeliest first. Only Hopper has registers for the widest, and sm_120 none for wide."""
     if attention_tile("forward", dtype, head_dim) == attention_tile(
         "wide forward", dtype, head_dim
     ):
         return ["usual"]
-    return [name for name in TILE_SETS if name != "widest" or architecture() == 90]
+    spilling = {"widest": architecture() != 90, "wide": architecture() >= 120}
+    return [name for name in TILE_SETS if not spilling.get(name)]
 
 
 def prefill_tiles() -> list[str]:

@@ -33,7 +33,7 @@ from fastppo_kernels.lora import (
     with_lows,
 )
 from fastppo_kernels.precision import narrow, narrow_gradient, product, widen
-from fastppo_kernels.tiles import TILES, Tile, choose_tile, tiles_to_try
+from fastppo_kernels.tiles import TILES, Tile, choose_tile, has_room_to_shrink, tiles_to_try
 
 FEW_ROWS, SHRINK_SLICES = 128, 8
 DEEP, DEPTH_SPLITS = 16, 4
@@ -152,7 +152,8 @@ def _tiles_can_shrink(x: Tensor, loras: Sequence[LoraUpdate], tile: Tile) -> boo
     small = all(u.rank <= RANKS.value and u.low is None for u in loras)
     aligned = all(u.expand_start % tile.columns == 0 for u in loras)
     apart = all(a.expand_start + a.expand_columns <= b.expand_start for a, b in pairwise(loras))
-    return x.dtype != torch.float32 and whole and small and aligned and apart
+    fits = x.dtype != torch.float32 and has_room_to_shrink(tile)
+    return fits and whole and small and aligned and apart
 
 
 def _multiply(

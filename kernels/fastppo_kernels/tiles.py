@@ -56,6 +56,11 @@ def medium_tile(arch: int) -> str:
     return "medium" if arch < 120 else "medium, 8 warps"
 
 
+def has_room_to_shrink(tile: Tile) -> bool:
+    """sm_120 spills with four warps."""
+    return architecture() < 120 or tile.warps == 8
+
+
 def _tiles(tile: Tile, rows: int, columns: int) -> int:
     return cdiv(rows, tile.rows) * cdiv(columns, tile.columns)
 
