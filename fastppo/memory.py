@@ -83,8 +83,11 @@ def _room_in_control_groups() -> Iterator[int]:
         for level in (Path(group), *Path(group).parents):
             folder = _ROOT / mount / level.relative_to("/")
             if (folder / limit).exists() and (most := (folder / limit).read_text()) != "max\n":
-                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                yield max(0, int(most) - int((folder / used).read_text()) + int(stats[idle]))
+                stats = "".join(
+                    x.read_text() for x in folder.glob("memory.stat")
+                )  # gVisor has none
+                files = sum(map(int, re.findall(rf"^{idle} (\d+)", stats, re.MULTILINE)))
+                yield max(0, int(most) - int((folder / used).read_text()) + files)
 
 
 class Arena:

@@ -21,10 +21,10 @@ from benchmarks.compare_trl import interpreter
 from fastppo.bench import ceilings
 from fastppo.data import read_pairs
 from fastppo.hardware import describe_machine
+from fastppo.memory import KEEP_ALL_MEMORY
 
 ROOT = Path(__file__).resolve().parents[2]
 BATCH = 8
-KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
 
 
 class Contender:
@@ -35,7 +35,7 @@ class Contender:
         self.log.parent.mkdir(exist_ok=True)
         trainer = name.partition(":")[0]
         command = [interpreter(trainer), "-m", "benchmarks.dpo.contender", *name.split(":")]
-        environment = os.environ | ({} if trainer == "fastppo" else KEEP_MEMORY)
+        environment = os.environ | ({} if trainer == "fastppo" else KEEP_ALL_MEMORY)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with self.log.open("w") as log:
             self.process = subprocess.Popen(command, stderr=log, env=environment, cwd=ROOT, **pipes)

@@ -148,3 +148,5 @@ def test_free_memory_sees_a_containers_limit(
         (tmp_path / name).write_text(f"{text}\n")
     monkeypatch.setattr(memory, "_ROOT", tmp_path)
     assert memory.free_memory(torch.device("cpu")) == 350
+    (tmp_path / "sys/fs/cgroup" / folder / "memory.stat").unlink()
+    assert memory.free_memory(torch.device("cpu")) == 300
