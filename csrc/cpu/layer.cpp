@@ -53,7 +53,12 @@ int Layer::then(Call call) {
 }
 
 Field Layer::new_field(int64_t columns, bool compact) {
-  const Field field{field_bytes_, columns, compact};
+  if (steps_at_ % kLineBytes == 0) {  // the fields' steps share a line
+    steps_at_ = field_bytes_;
+    field_bytes_ += kLineBytes;
+  }
+  const Field field{field_bytes_, columns, compact, steps_at_};
+  steps_at_ += sizeof(float);
   field_bytes_ += field.bytes();
   return field;
 }

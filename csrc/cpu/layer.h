@@ -88,7 +88,7 @@ class Layer {
   bool rounded_;
   std::vector<Call> calls_;  // by the number of their result
   // A record has the fields, and then its adapter's low-rank products.
-  int64_t field_bytes_ = 0;
+  int64_t field_bytes_ = 0, steps_at_ = 0;
   std::vector<int64_t> lows_;
   int64_t factors_ = 0;
   Field qkv_;

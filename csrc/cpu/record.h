@@ -31,10 +31,9 @@ INLINE void finish_records() {
 struct Field {
   int64_t offset = 0, columns = 0;
   bool compact = false;
+  int64_t step_offset = 0;
 
-  // The step follows the values.
-  int64_t value_bytes() const { return round_up(columns * (compact ? 2 : 4), kLineBytes); }
-  int64_t bytes() const { return value_bytes() + (compact ? kLineBytes : 0); }
+  int64_t bytes() const { return round_up(columns * (compact ? 2 : 4), kLineBytes); }
 
   void write(const float* x, char* record) const {
     if (!record) return;
@@ -43,21 +42,20 @@ struct Field {
       for_lanes(columns, [=](auto at) { store_past_caches(to + 4 * at.i, (IVec)at.load(x)); });
       return;
     }
+    __builtin_prefetch(record + step_offset, 1);
     const float peak = largest_size(x, columns), inverse = peak > 1e-30f ? 32767 / peak : 0;
     for_pairs([=](auto low, auto high) {
       store_past_caches(to + 2 * low.i,
                         (IVec)paired(low.load(x) * inverse, high.load(x) * inverse));
     });
-    for (int64_t i = 0; i < kLineBytes; i += sizeof(Vec)) {
-      store_past_caches(to + value_bytes() + i, (IVec)splat(peak / 32767));
-    }
+    store(record + step_offset, peak / 32767);
   }
 
   // In place if the floats are there as they are, or else in `buffer`.
   const float* read(const char* record, float* buffer) const {
     const char* from = record + offset;
     if (!compact) return reinterpret_cast<const float*>(from);
-    const float step = load<float>(from + value_bytes());
+    const float step = load<float>(record + step_offset);
     for_pairs([=](auto low, auto high) {
       const IVec both = load<IVec>(from + 2 * low.i);
       low.store(buffer, __builtin_convertvector((IVec)((UVec)both << 16) >> 16, Vec) * step);
@@ -67,6 +65,7 @@ struct Field {
   }
 
   INLINE void prefetch(const char* record) const {
+    __builtin_prefetch(record + step_offset, 0, 2);
     for (int64_t i = 0; i < bytes(); i += kLineBytes) __builtin_prefetch(record + offset + i, 0, 2);
   }
 

@@ -110,7 +110,7 @@ def test_a_flat_group_gives_its_room_to_the_one_that_replaces_it(model, computed
         calls.append(None)
         return [0.0 if len(calls) == 1 else row for row in range(len(completion_ids))]
 
-    one_batch = 2 * (20 + 4 * 5) * 3.9e-6
+    one_batch = 2 * (20 + 4 * 5) * 3.6e-6
     config = PPOConfig(**GROUPS, **SIX, resample_flat_groups=True, keep_activations_gb=one_batch)
     trainer = PPOTrainer(model, config, flat_at_first)
     rollout = trainer.rollout(next(trainer.batches(tiny.random_rows(*[20] * 50))))

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,16 @@ from fastppo.ops.forest import Tokens
 from fastppo.reference.attention import Forest
 from fastppo.reference.precision import first_order
 
+_LINE_FLOATS = 16
+
+
+def _stream_like(x: Tensor) -> Tensor:
+    """From numpy. torch asks glibc for aligned blocks, and one of those does not fit in the hole
+    that the last layer's has left, so the heap would grow with every layer."""
+    room = torch.from_numpy(np.empty(x.numel() + _LINE_FLOATS, np.float32))
+    start = -room.data_ptr() // 4 % _LINE_FLOATS
+    return room[start : start + x.numel()].view(x.shape).detach()
+
 
 class _LayerCall(NamedTuple):
     recorded: Recorder
@@ -29,7 +40,7 @@ class _LayerCall(NamedTuple):
 
     def forward(self, x: Tensor, past: Tensor | None, fresh: Tensor | None) -> tuple[Tensor, ...]:
         shape = self.recorded.layer.shape
-        y = torch.empty_like(x)
+        y = _stream_like(x)
         own = x.new_empty((len(x), shape.kv_heads, 2, shape.head_dim)) if self.gives_past else None
         self.recorded.program.layer_forward(x, past, *self.where, fresh, y, own)
         if self.outputs:
@@ -55,7 +66,7 @@ class _RecordedLayer(torch.autograd.Function):
         _, for_x, _, *for_factors = ctx.needs_input_grad
         grad_y = grad_y.contiguous()
         grad_own = None if grad_own is None else grad_own.contiguous()
-        grad_x = torch.empty_like(grad_y) if for_x else None
+        grad_x = _stream_like(grad_y) if for_x else None
         grad_past = None if past is None else torch.empty_like(past)
         grads = [
             torch.empty_like(x) if y else None for x, y in zip(factors, for_factors, strict=True)

@@ -34,7 +34,7 @@ class Keeper:
         self._prompts = {x: np.array(kept.path(x, add=True)) for x in prompts}
         self._head = ChunkedHead(CPU.kernels, head.weight, head.bias, _SLOPES_AT_ONCE)
         self._softmax = native_softmax(kept.temperature, head.softcap)
-        self._pulls = torch.empty(_SLOPES_AT_ONCE + seats, head.weight.shape[0])
+        self._pulls = torch.empty(max(_SLOPES_AT_ONCE, seats), head.weight.shape[0])
         self._waiting: list[tuple[Tensor, Tensor]] = []
         """(slots, their drawn tokens) of the first rows of `_pulls`."""
         self._rows: slice | Tensor = slice(0)
@@ -105,12 +105,12 @@ class Keeper:
         logp, stats = torch.empty(count), torch.empty(count, 2)
         CPU.kernels.logprobs(*inputs, logp, None, stats)
         self._kept.logprobs[slots] = logp
-        before = sum(len(x) for x, _ in self._waiting)
+        if (before := sum(len(x) for x, _ in self._waiting)) + count > len(self._pulls):
+            self.flush()
+            before = 0
         pulls = self._pulls[before : before + count]
         CPU.kernels.logprobs_backward(*inputs, None, stats, torch.ones(count), None, pulls)
         self._waiting.append((slots, drawn))
-        if before + count >= _SLOPES_AT_ONCE:
-            self.flush()
 
     def flush(self) -> None:
         if self._waiting:

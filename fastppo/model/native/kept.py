@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fastppo.backends import CPU
-from fastppo.memory import Arena
+from fastppo.memory import Arena, release_freed_memory
 from fastppo.model.adapters.adapter import Adapter
 
 NONE, ROOT = -1, -2
@@ -94,6 +94,7 @@ class Kept:
     def clear(self) -> None:
         if self._weights and self._arena:
             self._arena.give_back()
+            release_freed_memory()  # or the heap's holes would add to the next step's peak
         self._children, self._free, self._weights = {}, [], None
 
     def prepare(
