@@ -61,6 +61,11 @@ def has_room_to_shrink(tile: Tile) -> bool:
     return architecture() < 120 or tile.warps == 8
 
 
+def decoding_tiles(arch: int) -> list[str]:
+    """The largest first. sm_120 spills in that of 64 rows."""
+    return ["decoding 128 rows", *["decoding 64 rows"] * (arch < 120), "wide decoding", "decoding"]
+
+
 def _tiles(tile: Tile, rows: int, columns: int) -> int:
     return cdiv(rows, tile.rows) * cdiv(columns, tile.columns)
 
@@ -74,7 +79,7 @@ def tiles_to_try(decoding_rows: int, out: int, x: torch.dtype, weight: torch.dty
     if _is_split(x, weight):
         return ["split decoding" if decoding_rows else "split"]
     if decoding_rows:
-        sizes = "decoding 128 rows", "decoding 64 rows", "wide decoding", "decoding"
+        sizes = decoding_tiles(architecture())
         names = [name for name in sizes if TILES[name].rows <= max(decoding_rows, 32)]
         busy = [name for name in names if _tiles(TILES[name], decoding_rows, out) >= ENOUGH_TILES]
         return busy + [name for name in reversed(names) if name not in busy]

@@ -24,7 +24,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 import fastppo_kernels
 from fastppo.backends import TRITON
-from fastppo_kernels.tiles import TILES, medium_tile, training_tile
+from fastppo_kernels.tiles import TILES, decoding_tiles, medium_tile, training_tile
 
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 SHARED_LIMITS = {arch: size << 10 for arch, size in SHARED_KIB.items()}
@@ -144,7 +144,8 @@ def builds(workload, arch, seen, kernels=""):
 
 
 def tiles_by_rule(arch):
-    return {medium_tile(arch), *(training_tile(arch, x) for x in (torch.int8, torch.bfloat16))}
+    training = (training_tile(arch, x) for x in (torch.int8, torch.bfloat16))
+    return {medium_tile(arch), *training, *decoding_tiles(arch)}
 
 
 def unreached(found, arch):
