@@ -30,13 +30,12 @@ TASKS = {
 }
 
 
-def run(name, profile, network):
-    model = fastppo.MultiAdapterModel.from_pretrained(MODEL, device="cpu", network=network)
-    warm_up = GroupTask(1, 2, 16, 16, 4, 4)
-    for task in (warm_up, TASKS[name]):
-        trainer = trainer_for(model, task)
-        prompts = task.draw_prompts(model.vocab_size)
-        if profile and task is not warm_up:
+def run(name, profile, network, source):
+    model = fastppo.MultiAdapterModel.from_pretrained(source, device="cpu", network=network)
+    trainer = trainer_for(model, TASKS[name])
+    for warm in (False, True):  # the first step also pays for the pages of what it keeps
+        prompts = TASKS[name].draw_prompts(model.vocab_size)
+        if profile and warm:
             row, _ = profiled_step(trainer, prompts, Terminal())
         else:
             row = trainer.step(trainer.rollout(prompts))
@@ -45,12 +44,24 @@ def run(name, profile, network):
 
 
 def main(
-    cases: tuple[str, ...] = tuple(TASKS), profile: bool = False, network: NetworkChoice = "auto"
+    cases: tuple[str, ...] = tuple(TASKS),
+    profile: bool = False,
+    network: NetworkChoice = "auto",
+    model: str = MODEL,
 ) -> None:
     if len(cases) == 1:
-        return run(cases[0], profile, network)
+        return run(cases[0], profile, network, model)
     for name in cases:
-        command = [sys.executable, __file__, "--cases", name, "--network", network]
+        command = [
+            sys.executable,
+            __file__,
+            "--cases",
+            name,
+            "--network",
+            network,
+            "--model",
+            model,
+        ]
         row = json.loads(subprocess.check_output(command))
         phases = ", ".join(f"{x} {row[f'time/{x}']:.1f}" for x in ("generate", "score", "optimize"))
         rate, peak = row["time/tokens_per_second"], row["memory/peak_bytes"] / 1e9

@@ -147,12 +147,12 @@ def test_a_stopped_reward_run_keeps_its_adapter(fastppo, monkeypatch, caplog):
 
 
 def failing(patch, owner, name, call, error):
-    """Makes that call of a method raise."""
+    """Makes that call of a method raise, and any later one: an update out of memory tries again."""
     original, calls = getattr(owner, name), []
 
     def method(*arguments, **options):
         calls.append(name)
-        if len(calls) == call:
+        if len(calls) >= call:
             raise error
         return original(*arguments, **options)
 

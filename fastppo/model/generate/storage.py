@@ -44,20 +44,19 @@ class Storage:
         return cls(capacity, cache, tables, Graphs(capacity.slots))
 
 
-_IDLE: WeakKeyDictionary[Decoder, Storage] = WeakKeyDictionary()
-_ALLOWED: WeakKeyDictionary[Decoder, int] = WeakKeyDictionary()
+_IDLE: WeakKeyDictionary[Network, Storage] = WeakKeyDictionary()
+_ALLOWED: WeakKeyDictionary[Network, int] = WeakKeyDictionary()
 
 
 def allow_idle(network: Network, size: int) -> None:
     """The bytes of cache that may stay between calls, from a caller who knows what else runs."""
-    if isinstance(network, Decoder):  # no other has such a cache
-        _ALLOWED[network] = size
+    _ALLOWED[network] = size
 
 
 def drop_idle(network: Network) -> bool:
     """Frees the cache, from now on after every call. Returns whether there was one."""
     allow_idle(network, 0)
-    return isinstance(network, Decoder) and _IDLE.pop(network, None) is not None
+    return _IDLE.pop(network, None) is not None
 
 
 def _rounded_up(count: int) -> int:
