@@ -83,9 +83,8 @@ def _room_in_control_groups() -> Iterator[int]:
         for level in (Path(group), *Path(group).parents):
             folder = _ROOT / mount / level.relative_to("/")
             if (folder / limit).exists() and (most := (folder / limit).read_text()) != "max\n":
-                stats = "".join(
-                    x.read_text() for x in folder.glob("memory.stat")
-                )  # gVisor has none
+                # gVisor has no such file.
+                stats = "".join(x.read_text() for x in folder.glob("memory.stat"))
                 files = sum(map(int, re.findall(rf"^{idle} (\d+)", stats, re.MULTILINE)))
                 yield max(0, int(most) - int((folder / used).read_text()) + files)
 

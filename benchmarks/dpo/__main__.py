@@ -11,19 +11,17 @@ import random
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 from typing import Literal
 
 import torch
 import tyro
 
-from benchmarks.compare_trl import interpreter
+from benchmarks.compare_trl import ROOT, interpreter
 from fastppo.bench import ceilings
 from fastppo.data import read_pairs
 from fastppo.hardware import describe_machine
 from fastppo.memory import KEEP_ALL_MEMORY
 
-ROOT = Path(__file__).resolve().parents[2]
 BATCH = 8
 
 

@@ -133,5 +133,6 @@ class ModelSettings:
     def load_model(self, tokenizer: PreTrainedTokenizerBase | None = None) -> MultiAdapterModel:
         """`tokenizer` is the model's own, if that has been loaded already."""
         model = self.machine.load(self.model, self.chosen_base, self.revision, tokenizer)
-        model.base_files.found_in(self.model, self.revision, with_tokenizer=True)
+        if tokenizer is not None:  # loading took it for a stranger's
+            model.base_files.found_in(self.model, self.revision, with_tokenizer=True)
         return model

@@ -72,7 +72,8 @@ class Decoder(Network):
 
     @property
     def record_bytes(self) -> int | None:
-        if not all(can_record(self.kernels(), layer, ()) for layer in self.layers):
+        kernels = self.kernels()
+        if not all(can_record(kernels, layer, ()) for layer in self.layers):
             return None
         recorded = [Recorder(layer, ()) for layer in self.layers]
         return (

@@ -51,7 +51,7 @@ class Sampler(Protocol):
         return row
 
 
-def row_seeds(seed: int, rows: range) -> list[int]:
+def row_seeds(seed: int, rows: Sequence[int]) -> list[int]:
     return [seed_for(seed, row) for row in rows]
 
 

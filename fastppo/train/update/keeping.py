@@ -38,9 +38,8 @@ class Keeping:
     def sampling(
         self, replies: int, group: int, step: int, seed: int
     ) -> contextlib.AbstractContextManager[None]:
-        seeds = row_seeds(seed, range(replies))
         first = next(mini_batches(self._config, replies, group, step))
-        return self._kept.filling({seeds[row] for row in first.tolist()}, self._budget)
+        return self._kept.filling(set(row_seeds(seed, first.tolist())), self._budget)
 
     def drop_flat_groups(self, rollout: ScoredRollout, group: int) -> None:
         """Makes room for those that are sampled in their place."""
