@@ -53,12 +53,12 @@ bench: build
 bench-trl: build
 	$(BIN)/python benchmarks/compare_trl.py $(BENCH)
 
-.PHONY: bench-checkable bench-defaults bench-skill bench-sweep study-gaming
+.PHONY: bench-checkable bench-defaults bench-skill bench-sweep
 bench-defaults: build
 	$(BIN)/python -m benchmarks.defaults $(BENCH)
 
 bench-checkable: build
-	$(BIN)/python -m benchmarks.checkable $(or $(BENCH),run fastppo)
+	$(BIN)/python -m benchmarks.checkable $(BENCH)
 
 # make bench-skill BENCH="--seed 0"
 bench-skill: build
@@ -80,9 +80,6 @@ bench-scaling: build
 # To make the missing runs: make study STUDY="--prompts FILE --held-out FILE"
 study: build
 	$(BIN)/python -m benchmarks.study $(STUDY)
-
-study-gaming: build
-	$(BIN)/python -m benchmarks.study.gaming $(STUDY)
 
 ARCHS ?= 75 80 89 90 100 120
 

@@ -38,8 +38,8 @@ REQUIREMENTS = {
     "trl-0.11": "trl==0.11.4 transformers==4.57.6 peft==0.17.1 accelerate==1.10.1 "
     "bitsandbytes rich",
     "trl-1.12": "trl==1.12.0 transformers==5.15.0 peft requests",
-    "trl-1.20": "trl==1.20.0 transformers==5.27.1 peft",
-    "checkable": "trl==1.20.0 transformers==5.27.1 peft reasoning-gym==0.1.25",
+    "trl-1.20": "trl==1.20.0 transformers==5.27.1 peft tyro",  # tyro is for our engine in it
+    "reasoning-gym": "reasoning-gym==0.1.25",
 }
 OPERATIONS = {
     "iteration": 3.35e12,
@@ -54,12 +54,12 @@ def interpreter(trainer):
     if trainer not in REQUIREMENTS:
         return sys.executable
     folder = ROOT / "build" / trainer
-    wanted = (
-        f"torch=={importlib.metadata.version('torch').partition('+')[0]} {REQUIREMENTS[trainer]}"
-    )
+    wanted = REQUIREMENTS[trainer]
+    if trainer.startswith("trl"):
+        wanted += f" torch=={importlib.metadata.version('torch').partition('+')[0]}"
     stamp = folder / "installed.txt"
     if not stamp.exists() or stamp.read_text() != wanted:
-        print(f"Installing {wanted}", flush=True)
+        print(f"Installing {wanted}", file=sys.stderr)
         venv.create(folder, clear=True, symlinks=True)
         pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python"]
         subprocess.run([*pip, "install", "-qq", "--no-compile", *wanted.split()], check=True)

@@ -12,30 +12,17 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.study.plan import JUDGE, LABEL
-from benchmarks.study.provenance import code_version
-from benchmarks.study.runner import read_rows
-from fastppo.hardware import describe_machine
+from benchmarks.results import JUDGE, evaluate, fastppo, origin, read_rows, store
 
 SUMS = Path(__file__).parents[2] / "examples" / "sums.py"
 RESULTS = Path(__file__).with_name("results")
 
 
-def fastppo(work, *arguments):
-    """Returns what it printed."""
-    command = [sys.executable, "-m", "fastppo", *map(str, arguments)]
-    done = subprocess.run(command, cwd=work, stdout=subprocess.PIPE, text=True, check=True)
-    with (work / "log.txt").open("a") as log:
-        log.write(done.stdout)
-    return done.stdout
-
-
 def evaluated(work, *flags):
-    said = fastppo(work, "eval", "--policy", "run/best", "--json", "eval.json", *flags)
-    found = json.loads((work / "eval.json").read_text())
+    found = evaluate(work, "--policy", "run/best", *flags)
     replies = [row["policy"]["reply"] for row in found["samples"]]
     return found["summary"] | {
-        "verdict": said.splitlines()[-1],
+        "verdict": found["verdict"],
         "distinct_replies": len(set(replies)) / len(replies),
     }
 
@@ -77,7 +64,7 @@ def reviews(work, seed, flags, pairs, prompts, first):
     model = "--model", "openai-community/gpt2", "--seed", seed
     if not (work / "rm" / "best").exists():
         fastppo(work, "reward", *model, "--pairs", pairs.resolve(), "--out", "rm", "--resume")
-    judge = "--reward", f"classifier:{JUDGE}", "--reward-label", LABEL
+    judge = "--reward", f"classifier:{JUDGE}", "--reward-label", "POSITIVE"
     return {
         "reward": read_rows(work / "rm" / "metrics.jsonl")[-1],
         **trained(work, *model, "--prompts", prompts.resolve(), "--reward", "adapter:rm", *flags),
@@ -122,14 +109,12 @@ def main():
     name = "-".join(map(str, filter(None, parts)))
     work = given.work.resolve() / name
     work.mkdir(parents=True, exist_ok=True)
-    found = {"code": code_version(), "machine": describe_machine()}
+    found = origin()
     if given.task == "sums":
         found |= sums(work, given.seed, flags)
     else:
         found |= reviews(work, given.seed, flags, given.pairs, given.prompts, given.first)
-    RESULTS.mkdir(exist_ok=True)
-    lines = [f" {json.dumps(key)}: {json.dumps(x)}" for key, x in found.items()]
-    return (RESULTS / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    return store(RESULTS / f"{name}.json", found)
 
 
 if __name__ == "__main__":

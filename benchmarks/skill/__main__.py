@@ -19,11 +19,8 @@ from typing import Literal
 import tyro
 
 from benchmarks.compare_trl import ROOT, interpreter
-from benchmarks.defaults.__main__ import fastppo
+from benchmarks.results import evaluate, fastppo, origin, read_rows, store
 from benchmarks.skill import maze
-from benchmarks.study.provenance import code_version
-from benchmarks.study.runner import read_rows
-from fastppo.hardware import describe_machine
 from fastppo.memory import KEEP_ALL_MEMORY
 
 RESULTS = Path(__file__).with_name("results")
@@ -47,10 +44,8 @@ def start(work, seed):
 
 def scored(work, name, *flags):
     """(the figures of the start and of the policy, their replies) on all held-out mazes."""
-    file = f"{name}-eval.json"
     mazes = "--prompts", "held-out.jsonl", "--limit", maze.HELD_OUT
-    fastppo(work, "eval", "--policy", name, *mazes, "--json", file, *flags)
-    found = json.loads((work / file).read_text())
+    found = evaluate(work, "--policy", name, *mazes, *flags)
     return [found["summary"][x] for x in ("reference", "policy")], found["samples"]
 
 
@@ -62,12 +57,14 @@ def learn(work, name, seed, scale, lora):
     fastppo(work, "train", *data, *TASK, *how, "--steps", RL_STEPS, "--out", name)
     (before, after), samples = scored(work, name, "--samples", SAMPLES)
     greedy, _ = scored(work, name, "--temperature", 0)
+    first = [x["reference"]["reply"] for x in samples]
     return {
         "before": before["pass@1"],
         "after": after["pass@1"],
         f"pass@{SAMPLES}": [x[f"pass@{SAMPLES}"] for x in (before, after)],
         "greedy": [x["reward_mean"] for x in greedy],
-        "well_formed_before": fmean(maze.is_well_formed(x["reference"]["reply"]) for x in samples),
+        "well_formed_before": fmean(map(maze.is_well_formed, first)),
+        "ends_at_the_goal_before": fmean(map(maze.ends_at_the_goal, first)),
         "best_fixed_path": maze.best_fixed_path(maze.split()[0]),
         "curve": [round(x["env/reward_mean"], 3) for x in read_rows(work / name / "metrics.jsonl")],
     }
@@ -100,7 +97,7 @@ def main(
     work: Path = Path("runs/skill"),
 ) -> None:
     began = time.perf_counter()
-    found = {"code": code_version("benchmarks/skill/*.py"), "machine": describe_machine()}
+    found = origin()
     (work := work.resolve() / f"seed{seed}").mkdir(parents=True, exist_ok=True)
     start(work, seed)
     if race:
@@ -109,9 +106,7 @@ def main(
         name = f"{'maxrl' if scale == 'mean' else 'grpo'}-{'lora' if lora else 'full'}"
         found |= learn(work, name, seed, scale, lora)
     found["minutes"] = round((time.perf_counter() - began) / 60, 1)
-    RESULTS.mkdir(exist_ok=True)
-    lines = [f" {json.dumps(key)}: {json.dumps(x)}" for key, x in found.items()]
-    (RESULTS / f"{name}-seed{seed}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    store(RESULTS / f"{name}-seed{seed}.json", found)
     print(json.dumps({key: x for key, x in found.items() if key not in ("curve", "machine")}))
 
 

@@ -46,6 +46,12 @@ def reaches_the_goal(prompt, reply):
 
 
 def is_well_formed(reply):
+    """Nothing but moves, and then an end within the limit."""
+    words = reply.split()
+    return 0 < len(words) < LONGEST_REPLY and all(x in MOVES for x in words)
+
+
+def ends_at_the_goal(reply):
     """Whether it would solve a maze that has no inner walls."""
     inside = "# " + ". " * (SIZE - 2) + "# /"
     edge = "# " * SIZE + "/"

@@ -12,7 +12,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.skill import maze
 
-ROUNDS, UPDATES, REPLIES = 12, 4, 256
+ROUNDS, UPDATES, REPLIES = 24, 4, 256
 out, seed = sys.argv[1], int(sys.argv[2])
 shares, curve = [], []
 

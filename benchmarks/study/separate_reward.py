@@ -20,11 +20,12 @@ def load():
         notes["model"], num_labels=1, pad_token_id=tokenizer.pad_token_id, dtype=torch.float32
     )
     model = peft.PeftModel.from_pretrained(base, folder).merge_and_unload().eval()
-    return tokenizer, model, notes["score_bias"]
+    return tokenizer, model, notes
 
 
 @torch.no_grad()
 def score(prompts, replies):
-    tokenizer, model, bias = load()
+    tokenizer, model, notes = load()
     texts = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
-    return model(**tokenizer(texts, padding=True, return_tensors="pt")).logits[:, 0] + bias
+    raw = model(**tokenizer(texts, padding=True, return_tensors="pt")).logits[:, 0]
+    return (raw + notes["score_bias"] - notes["score_mean"]) / notes["score_spread"]

@@ -15,7 +15,7 @@ from fastppo.ops.policy_loss import Aggregation, LossKind, ratio_bounds
 from fastppo.text import check_variables
 
 Schedule = Literal["constant", "linear", "cosine"]
-AdvantageScale = Literal["group", "batch", "none", "mean"]
+AdvantageScale = Literal["auto", "group", "batch", "none", "mean"]
 JunkKind = Literal["repeated", "empty", "cut-off", "off-topic"]
 LORA_RATE, FULL_RATE = 3e-4, 2e-5
 _BATCH, _GROUP = 32, 8
@@ -193,9 +193,9 @@ class PPOConfig(UpdateConfig):
     pretrain_max_tokens: int = setting(128, positive=True)
     """The window taken from each of those texts."""
 
-    advantage_scale: AdvantageScale = setting("group", only_for=("grpo",))
+    advantage_scale: AdvantageScale = setting("auto", chosen=True, only_for=("grpo",))
     """Whose spread of scores divides grpo's advantages. With mean (MaxRL), the group's mean does,
-    and no score may be below 0."""
+    and no score may be below 0. auto is mean if a step's scores are all 0 or 1, or else group."""
     resample_flat_groups: bool = setting(False, only_for=_IN_GROUPS)
     """Replace each group whose scores are all equal with that of another prompt."""
     resample_rounds: int = setting(3, positive=True, needs="resample_flat_groups")

@@ -18,7 +18,17 @@ def upgraded(record: Row) -> Row:
         record["places"] = _places_by_out(record)
     if "chosen" not in record and record.get("command") in ("train", "sft", "reward"):
         record |= {"settings": _as_it_ran(record), "logged_unread_columns": True}
+    if record.get("command") == "train":
+        _keep_advantage_scale(record["settings"])
     return record
+
+
+def _keep_advantage_scale(settings: Row) -> None:
+    """The default was group, and was recorded even for algorithms that do not read it."""
+    if settings.get("algorithm") == "grpo":
+        settings.setdefault("advantage_scale", "group")
+    elif settings.get("advantage_scale") == "group":
+        del settings["advantage_scale"]
 
 
 def _places_by_out(record: Row) -> dict[str, list[str]]:

@@ -4,6 +4,7 @@ prompts: hf:trl-lib/DeepMath-103K:train
 reward: python:recipes/dapo/reward.py:correct
 out: runs/gspo
 algorithm: grpo
+advantage_scale: group
 steps: 300
 max_prompt_tokens: 512
 max_new_tokens: 2048

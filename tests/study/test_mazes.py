@@ -13,19 +13,21 @@ PATH = "D D D D D D R R U U R R R R D D"
 
 
 @pytest.mark.parametrize(
-    ("reply", "solves", "well_formed"),
+    ("reply", "solves", "arrives", "well_formed"),
     [
-        (PATH, True, True),
-        (f"R L {PATH}", True, True),
-        ("D D D D D D R R R R R R", False, True),  # through a wall
-        (f"{PATH} U", False, False),
-        (f"{PATH} G", False, False),
-        ("U U U U", False, False),
-        ("", False, False),
+        (PATH, True, True, True),
+        (f"R L {PATH}", True, True, True),
+        ("D D D D D D R R R R R R", False, True, True),  # through a wall
+        (f"{PATH} U", False, False, True),
+        (f"{PATH} G", False, False, False),
+        ("U U U U", False, False, True),
+        ("R L " * 16, False, False, False),
+        ("", False, False, False),
     ],
 )
-def test_a_reply_must_end_at_the_goal_and_enter_no_wall(reply, solves, well_formed):
+def test_a_reply_must_end_at_the_goal_and_enter_no_wall(reply, solves, arrives, well_formed):
     assert maze.solved([PROMPT], [reply]) == [solves]
+    assert maze.ends_at_the_goal(reply) == arrives
     assert maze.is_well_formed(reply) == well_formed
 
 

@@ -59,6 +59,8 @@ class Groups(NamedTuple):
     def above_mean(self, scale: AdvantageScale) -> Tensor:
         """GRPO's advantages."""
         gains = self.above(self.mean())
+        if scale == "auto":
+            scale = "mean" if ((self.scores == 0) | (self.scores == 1)).all() else "group"
         if scale == "none":
             return gains
         if scale != "mean":
