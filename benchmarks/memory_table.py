@@ -3,7 +3,8 @@
 import torch
 import transformers
 
-from benchmarks.study.plan import Study
+from benchmarks.study.page import results
+from benchmarks.study.runs import MODEL
 from fastppo import PPOConfig
 from fastppo.commands.dry_run.estimate import Estimate
 from fastppo.config.model import Lora
@@ -41,19 +42,11 @@ def predicted():
 
 def measured():
     """The study's runs: (label, the formula's bytes, the process's peak)."""
-    study = Study.read()
-    for run in map(study.__getitem__, ("fastppo", "nf4", "float32", "full", "t5")):
-        if found := study.results(run):
-            settings = run.settings
-            config = transformers.AutoConfig.from_pretrained(settings["model"])
-            lora = Lora(
-                lora=settings.get("lora", True), lora_targets=tuple(settings["lora_targets"])
-            )
-            estimate = Estimate(
-                Sizes(config, settings["base"], torch.device("cpu")), lora, PPOConfig()
-            )
-            total, peak = sum(estimate.memory(26, 0, 32 * 26).values()), found[0]["peak_bytes"][-1]
-            yield run.label, total, peak, peak - total
+    config = transformers.AutoConfig.from_pretrained(MODEL)
+    for base in ("int8", "float32"):
+        estimate = Estimate(Sizes(config, base, torch.device("cpu")), Lora(), PPOConfig())
+        total, peak = sum(estimate.memory(26, 0, 32 * 26).values()), results(base)[0]["peak_bytes"]
+        yield f"GPT-2, {base}", total, peak, peak - total
 
 
 if __name__ == "__main__":

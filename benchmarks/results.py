@@ -52,3 +52,15 @@ def store(path, found):
     path.parent.mkdir(exist_ok=True)
     lines = [f" {json.dumps(key)}: {json.dumps(x)}" for key, x in found.items()]
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def panels(count, **options):
+    """(a figure, its axes), side by side."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    row = figure.subplots(1, count, **options)
+    for axes in row:
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure, row

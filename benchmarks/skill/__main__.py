@@ -16,11 +16,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
+import numpy as np
 import tyro
 
 from benchmarks.compare_trl import ROOT, interpreter
-from benchmarks.results import evaluate, fastppo, origin, read_rows, store
+from benchmarks.results import evaluate, fastppo, origin, panels, read_rows, store
 from benchmarks.skill import maze
+from fastppo import MultiAdapterModel
 from fastppo.memory import KEEP_ALL_MEMORY
 
 RESULTS = Path(__file__).with_name("results")
@@ -28,6 +30,7 @@ TASK = "--reward", f"python:{maze.__file__}:solved", "--max-new-tokens", maze.LO
 SFT = "--no-lora --learning-rate 1e-3 --schedule constant --warmup-steps 20 --batch-size 32"
 RL = "--algorithm grpo --group-size 16 --batch-size 1024 --mini-batch-size 256 --schedule linear"
 SFT_STEPS, RL_STEPS, SAMPLES = 300, 300, 8
+ROUNDS = {"trl": 24, "engine": 48}
 LORA, FULL = "--lora-rank 32 --learning-rate 1e-3", "--no-lora --learning-rate 2e-4"
 
 
@@ -71,22 +74,38 @@ def learn(work, name, seed, scale, lora):
 
 
 def race_in(work, name, trainer, seed):
-    """One TRL script, as it is or on the engine. Its last adapter is scored as the others are."""
+    """One TRL script, as it is or on the engine. Each point is [replies, seconds, share solved]."""
     engine = ["-m", "fastppo", "run", "--engine"] * (trainer == "engine")
-    command = [
-        interpreter("trl-1.20"),
-        *engine,
-        Path(__file__).with_name("race.py"),
-        name,
-        str(seed),
-    ]
+    script = Path(__file__).with_name("race.py"), name, str(seed), str(ROUNDS[trainer])
     environment = os.environ | KEEP_ALL_MEMORY | {"PYTHONPATH": str(ROOT)}
+    command = interpreter("trl-1.20"), *engine, *script
     subprocess.run(command, cwd=work, env=environment, check=True, stdout=sys.stderr)
-    base = "int8" if engine else "float32"
-    flags = "--model", "start", "--base", base, *TASK, "--samples", SAMPLES
-    (before, after), _ = scored(work, name, *flags)
-    curve = json.loads((work / f"{name}.json").read_text())
-    return {"before": before["pass@1"], "after": after["pass@1"], "curve": curve}
+
+    model = MultiAdapterModel.from_pretrained(work / "start", "int8" if engine else "float32")
+    mazes = [x["prompt"] for x in read_rows(work / "held-out.jsonl") for _ in range(4)]
+
+    def solved(adapter):
+        if adapter:
+            model.load_adapter(adapter, work / name / adapter)
+        replies = model.generate(mazes, adapter, maze.LONGEST_REPLY, seed=0).replies
+        return round(fmean(maze.solved(mazes, replies)), 3)
+
+    seconds = json.loads((work / name / "seconds.json").read_text())
+    curve = [[0, 0, solved(None)], *([int(x), y, solved(x)] for x, y in seconds.items())]
+    return {"before": curve[0][2], "after": curve[-1][2], "curve": curve}
+
+
+def draw_race():
+    figure, (by_time, by_replies) = panels(2, sharey=True)
+    for trainer, label in (("engine", "fastppo run --engine"), ("trl", "TRL 1.20")):
+        found = json.loads((RESULTS / f"race-{trainer}-seed0.json").read_text())
+        replies, seconds, solved = np.array(found["curve"]).T
+        by_time.plot(seconds / 60, 100 * solved, ".-", label=label)
+        by_replies.plot(replies / 1000, 100 * solved, ".-")
+    by_time.set(xlabel="minutes of training", ylabel="held-out mazes solved, %")
+    by_replies.set(xlabel="thousands of replies")
+    by_time.legend(frameon=False, loc="lower right")
+    figure.savefig(RESULTS.with_name("race.png"), dpi=100)
 
 
 def main(
@@ -107,6 +126,8 @@ def main(
         found |= learn(work, name, seed, scale, lora)
     found["minutes"] = round((time.perf_counter() - began) / 60, 1)
     store(RESULTS / f"{name}-seed{seed}.json", found)
+    if race and len(list(RESULTS.glob("race-*-seed0.json"))) == len(ROUNDS):
+        draw_race()
     print(json.dumps({key: x for key, x in found.items() if key not in ("curve", "machine")}))
 
 

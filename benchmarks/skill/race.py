@@ -1,4 +1,4 @@
-"""GRPO on the mazes as a plain TRL script: python race.py OUT SEED"""
+"""GRPO on the mazes as a plain TRL script: python race.py OUT SEED ROUNDS"""
 
 import json
 import sys
@@ -12,30 +12,27 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.skill import maze
 
-ROUNDS, UPDATES, REPLIES = 24, 4, 256
-out, seed = sys.argv[1], int(sys.argv[2])
-shares, curve = [], []
-
-
-def solved(prompts, completions, **_):
-    rewards = maze.solved(prompts, completions)
-    shares.append(sum(rewards) / len(rewards))
-    return rewards
+UPDATES, REPLIES = 4, 256
+out, seed, rounds = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+seconds = {}
 
 
 class Clock(TrainerCallback):
-    """Notes [seconds, the share solved] of each round, whose mazes are new to the policy."""
+    """After every second round it stops, and saves the adapter."""
 
     def on_train_begin(self, *_, **__):
-        self.start = time.perf_counter()
+        self.spent, self.since = 0, time.perf_counter()
 
     def on_step_end(self, args, state, *_, **__):
-        if state.global_step % UPDATES == 0:
-            curve.append([round(time.perf_counter() - self.start, 1), round(shares[-1], 3)])
+        if state.global_step % (2 * UPDATES) == 0:
+            self.spent += time.perf_counter() - self.since
+            seconds[replies := state.global_step * REPLIES] = round(self.spent, 1)
+            trainer.save_model(out / str(replies))
+            self.since = time.perf_counter()
 
 
 config = GRPOConfig(
-    out,
+    str(out),
     use_cpu=True,
     bf16=False,
     gradient_checkpointing=False,
@@ -43,8 +40,9 @@ config = GRPOConfig(
     per_device_train_batch_size=REPLIES,
     steps_per_generation=UPDATES,
     max_completion_length=maze.LONGEST_REPLY,
-    learning_rate=1e-3,
-    max_steps=ROUNDS * UPDATES,
+    learning_rate=5e-4,
+    lr_scheduler_type="constant",
+    max_steps=rounds * UPDATES,
     seed=seed,
     save_strategy="no",
     logging_strategy="no",
@@ -54,12 +52,11 @@ config = GRPOConfig(
 rows = [json.loads(line) for line in Path("prompts.jsonl").read_text().splitlines()]
 trainer = GRPOTrainer(
     "start",
-    solved,
+    maze.solved,
     config,
     Dataset.from_list(rows),
     peft_config=LoraConfig(r=32, lora_alpha=64, target_modules="all-linear"),
     callbacks=[Clock()],
 )
 trainer.train()
-trainer.save_model()
-Path(f"{out}.json").write_text(json.dumps(curve))
+(out / "seconds.json").write_text(json.dumps(seconds))

@@ -30,6 +30,8 @@ def _forward(
 
 
 class _Norm(torch.autograd.Function):
+    """With `stream` it also gives x itself, and one kernel adds both gradients up."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -40,65 +42,37 @@ class _Norm(torch.autograd.Function):
         eps: float,
         center: bool,
         dtype: torch.dtype | None,
-    ) -> Tensor:
+        stream: bool = False,
+    ) -> Tensor | tuple[Tensor, Tensor]:
         ctx.save_for_backward(x)
-        ctx.kernels = kernels
-        ctx.weight = weight
-        ctx.eps = eps
-        ctx.center = center
-        return _forward(kernels, x, weight, bias, eps, center, dtype)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad_y: Tensor) -> Gradients:
-        (x,) = ctx.saved_tensors
-        needs_weight, needs_bias = ctx.needs_input_grad[2:4]
-        grad_x = torch.empty_like(x)
-        ctx.kernels.norm_backward(x, ctx.weight, ctx.eps, ctx.center, grad_y.contiguous(), grad_x)
-        for_weight = for_bias = None
-        if needs_weight:
-            ones = torch.ones_like(ctx.weight)
-            plain = _forward(ctx.kernels, x, ones, None, ctx.eps, ctx.center, torch.float32)
-            for_weight = plain.mul_(grad_y).sum(0)
-        if needs_bias:
-            for_bias = grad_y.sum(0, dtype=torch.float32)
-        return None, grad_x, for_weight, for_bias, None, None, None
-
-
-class _Branch(torch.autograd.Function):
-    """(the norm of x, x itself). One kernel adds both gradients up."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        kernels: KernelSet,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        eps: float,
-        center: bool,
-        dtype: torch.dtype,
-    ) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(x)
-        ctx.kernels = kernels
-        ctx.settings = weight, eps, center
+        ctx.settings = kernels, weight, eps, center, stream
         ctx.set_materialize_grads(False)
-        return _forward(kernels, x, weight, bias, eps, center, dtype), x.view_as(x)
+        y = _forward(kernels, x, weight, bias, eps, center, dtype)
+        return (y, x.view_as(x)) if stream else y
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, grad_y: Tensor | None, grad_stream: Tensor | None) -> Gradients:
-        grad_x = grad_stream
-        if grad_y is not None:
-            (x,) = ctx.saved_tensors
-            grad_x = torch.empty_like(x)
+    def backward(ctx: Any, grad_y: Tensor | None, carried: Tensor | None = None) -> Gradients:
+        if grad_y is None:
+            return None, carried, *[None] * 6
+        (x,) = ctx.saved_tensors
+        kernels, weight, eps, center, stream = ctx.settings
+        grad_x = torch.empty_like(x)
+        arguments = x, weight, eps, center, grad_y.contiguous(), grad_x
+        if stream:
             narrowed = None if grad_y.dtype == x.dtype else torch.empty_like(x, dtype=grad_y.dtype)
-            carried = None if grad_stream is None else grad_stream.contiguous()
-            ctx.kernels.norm_backward(
-                x, *ctx.settings, grad_y.contiguous(), grad_x, carried, narrowed
-            )
+            carried = None if carried is None else carried.contiguous()
+            kernels.norm_backward(*arguments, carried, narrowed)
             keep_narrowed(grad_x, narrowed)
-        return None, grad_x, None, None, None, None, None
+        else:
+            kernels.norm_backward(*arguments)
+        for_weight = for_bias = None
+        if ctx.needs_input_grad[2]:
+            plain = _forward(kernels, x, torch.ones_like(weight), None, eps, center, torch.float32)
+            for_weight = plain.mul_(grad_y).sum(0)
+        if ctx.needs_input_grad[3]:
+            for_bias = grad_y.sum(0, dtype=torch.float32)
+        return None, grad_x, for_weight, for_bias, *[None] * 4
 
 
 def norm_of_stream(
@@ -112,7 +86,7 @@ def norm_of_stream(
 ) -> tuple[Tensor, Tensor]:
     """(`norm`, the x to go on with), for a residual stream. On a GPU that spares backward a sum."""
     if is_gpu(kernels) and wants_grad(x) and not wants_grad(weight, bias):
-        return _Branch.apply(kernels, x, weight, bias, eps, center, dtype)
+        return _Norm.apply(kernels, x, weight, bias, eps, center, dtype, True)
     return norm(kernels, x, weight, bias, eps, center, dtype), x
 
 

@@ -96,9 +96,11 @@ class PPOAlgorithm:
         """Samples replies and scores them. Every rank gives all the prompts, and gets them all."""
         prompts = rows_of(prompts, "prompts", self.model.text)
         seed = self.sampling_seed if seed is None else seed
-        self.learner.keeping.start_rollout()
-        if self.config.resample_flat_groups:
-            rollout = without_flat_groups(self._draw, prompts, seed, self.config, self.control)
+        config, keeping = self.config, self.learner.keeping
+        keeping.start_rollout()
+        if config.resample_flat_groups:
+            how = config, self.control, keeping.drop_groups
+            rollout = without_flat_groups(self._draw, prompts, seed, *how)
         else:
             rollout = self._draw(prompts, seed)
         self._rollouts_in_step += 1
@@ -114,11 +116,9 @@ class PPOAlgorithm:
 
     def _draw(self, prompts: Sequence[PromptRow], seed: int) -> ScoredRollout:
         group = self.objective.needs.replies_a_prompt
-        rows, keeping = self.in_groups(prompts), self.learner.keeping
-        with keeping.sampling(len(rows), group, self.steps, seed):
-            rollout = self.scorer.drawn(self.sampler, rows, self.policy, seed, group)
-        keeping.drop_flat_groups(rollout, group)
-        return rollout
+        rows = self.in_groups(prompts)
+        with self.learner.keeping.sampling(len(rows), group, self.steps, seed):
+            return self.scorer.drawn(self.sampler, rows, self.policy, seed, group)
 
     def step(self, rollout: Rollout) -> dict[str, float]:
         """Learns from a batch of replies, and returns the step's metrics."""

@@ -16,20 +16,13 @@ Draw = Callable[[Sequence[PromptRow], int], ScoredRollout]
 """Of (prompts, a seed): their groups, scored, from all ranks."""
 
 
-def _flat(
-    config: SettledConfig, control: ScoreControl, rollout: ScoredRollout, size: int
-) -> list[bool]:
-    """By the scores as the objective gets them. The running moments stay as they are."""
-    scores = replace(control).shape_scores(config, rollout.scores, rollout.ended)
-    return Groups.of(scores, ~scores.isnan(), size).flat.tolist()
-
-
 def without_flat_groups(
     draw: Draw,
     prompts: Sequence[PromptRow],
     seed: int,
     config: SettledConfig,
     control: ScoreControl,
+    dropped: Callable[[ScoredRollout, list[bool]], None],
 ) -> ScoredRollout:
     """Each round draws a spare prompt for each flat group. Those left at the end stay.
 
@@ -37,15 +30,22 @@ def without_flat_groups(
     """
     parts = [draw(prompts, seed)]
     size = len(parts[0]) // len(prompts)
+
+    def flat_in(part: ScoredRollout) -> list[bool]:
+        """By the scores as the objective gets them. The running moments stay as they are."""
+        scores = replace(control).shape_scores(config, part.scores, part.ended)
+        dropped(part, flat := Groups.of(scores, ~scores.isnan(), size).flat.tolist())
+        return flat
+
     sources = list(range(len(prompts)))  # for each place in the batch, its group among all drawn
-    lacking = [place for place, flat in enumerate(_flat(config, control, parts[0], size)) if flat]
+    lacking = [place for place, flat in enumerate(flat_in(parts[0])) if flat]
     drawn = len(prompts)
     spares = spares_for(prompts)
     chooser = np.random.default_rng(seed)
     while lacking and len(parts) <= config.resample_rounds:
         chosen = chooser.choice(len(spares), len(lacking), replace=len(lacking) > len(spares))
         parts.append(draw([spares[i] for i in chosen.tolist()], seed_for(seed, len(parts), 0)))
-        for flat in _flat(config, control, parts[-1], size):
+        for flat in flat_in(parts[-1]):
             if not flat:
                 sources[lacking.pop(0)] = drawn
             drawn += 1

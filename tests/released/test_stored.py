@@ -54,6 +54,7 @@ def test_a_run_on_the_released_defaults_resumes_with_them(run, by_its_config):
     settings = read_config(Path(run))["settings"]
     began = {"max_new_tokens": 20, "group_size": 4, "epochs": 2, "mini_batch_size": 16}
     began |= {"kl_coef": 0.05, "chat_template": False, "hold_out": 0, "collapse_patience": 0}
+    began |= {"advantage_scale": "group"} if run == "grpo" else {}
     assert {name: settings[name] for name in began} == began
 
 

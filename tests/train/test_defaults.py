@@ -145,6 +145,8 @@ def test_replies_that_copy_one_another_are_degenerate_unless_they_are_right(mode
     same = [[3, tiny.END]] * 4
     assert shares(model, "reward", same) == shares(model, length, same) == [1, 1]
     assert shares(model, checked, same, answer=["good"] * 3 + ["bad"]) == [1, 0.25]
+    assert shares(model, lambda prompts, replies: [1, 1, 1, 0], same) == [1, 0.25]
+    assert shares(model, lambda prompts, replies: [1, 1, 1, 1], same) == [1, 1]
     assert shares(model, "reward", [[20 + x, 30 + x] for x in range(4)]) == [0, 0]
     # A rule may ask for one form of reply, but a learned reward that does is being gamed.
     one_form = [[20, 21, 22, 23, 30 + x] for x in range(4)]

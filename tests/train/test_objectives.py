@@ -108,6 +108,21 @@ def test_worked_advantage_scales(scale, spreads):
     assert_close(found, expected, atol=2e-4, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("scores", "first_group"),
+    [
+        ([1, 0, 0, 0, 0, 1, 1, 1], [3, -1, -1, -1]),
+        ([1, 0, 0, 0, 0, 1, math.nan, 1], [3, -1, -1, -1]),
+        ([1, 0, 0, 0, 0, 1, 0.5, 1], [1.5, -0.5, -0.5, -0.5]),
+        ([1, 0, 0, 0, -1, 1, 1, 1], [1.5, -0.5, -0.5, -0.5]),
+    ],
+)
+def test_by_default_only_a_step_of_passes_and_fails_is_divided_by_the_mean(scores, first_group):
+    scores = torch.tensor(scores).float()
+    found = Groups.of(scores, ~scores.isnan(), 4).above_mean(PPOConfig().advantage_scale)
+    assert found[0].tolist() == pytest.approx(first_group, abs=1e-3)
+
+
 def test_the_mean_weighs_a_rare_success_most_and_takes_no_score_below_0():
     scores = torch.tensor([1.0, 0, 0, 0, 1, 1, 1, 0, 0, 0, 0, 0, 1, 0, 9, 9])
     found = Groups.of(scores, scores < 9, 4).above_mean("mean")

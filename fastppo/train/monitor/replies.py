@@ -52,15 +52,26 @@ def written(rollout: Rollout) -> list[list[int]]:
     return [list(compress(*row)) for row in zip(rollout.reply_ids, rollout.loss_mask, strict=True)]
 
 
+def _right(rollout: ScoredRollout, scorer: Scorer) -> list[bool]:
+    """None is, unless a rule checks each reply against its own row.
+
+    One that reads only the prompt shows that by passing a reply in one row and not in another.
+    """
+    if scorer.rewards.learned or not rollout.rewards:
+        return [False] * len(rollout)
+    passed = [score >= 1 for score in next(iter(rollout.rewards.values()))]
+    replies = list(map(tuple, rollout.reply_ids))
+    by_prompt = len(set(zip(replies, passed, strict=True))) > len(set(replies))
+    return passed if by_prompt or scorer.rewards.reads_rows(rollout) else [False] * len(rollout)
+
+
 def reply_shares(rollout: ScoredRollout, scorer: Scorer) -> dict[str, float]:
     """docs/runs.md defines each."""
     cut = 1 - fmean(rollout.ended)
     text = scorer.model.text
     in_turns = rollout.conversations or text.holds_turns((rollout.prompts or [""])[0])
     should_end = in_turns or scorer.config.stop or not text.continues_text
-    right = [False] * len(rollout)
-    if rollout.rewards and scorer.rewards.checks_answers(rollout):
-        right = [score >= 1 for score in next(iter(rollout.rewards.values()))]
+    right = _right(rollout, scorer)
     return {
         "cut_share": cut,
         "unfinished_share": cut if should_end else 0.0,

@@ -105,10 +105,9 @@ class Rewards:
             if isinstance(source, Ensemble):
                 source.calibrations(model)
 
-    def checks_answers(self, rollout: Rollout) -> bool:
-        """Whether a rule compares each reply with something that only its own row has."""
-        reads_rows = self.columns_named(list(rollout.columns), bool(rollout.conversations))
-        return not self.learned and bool(reads_rows or rollout.conversations)
+    def reads_rows(self, rollout: Rollout) -> bool:
+        """Whether a function compares each reply with a column, or with its episode."""
+        return bool(rollout.conversations or self.columns_named(list(rollout.columns), False))
 
     def columns_named(self, columns: Sequence[str], episodes: bool) -> list[str]:
         """By the functions. Raises if one of them cannot be called."""

@@ -11,7 +11,6 @@ from fastppo.model.native.kept import Kept
 from fastppo.ops.forest import common_length
 from fastppo.train.batching.batches import mini_batches
 from fastppo.train.batching.sequences import Sequences
-from fastppo.train.objectives.groups import Groups
 from fastppo.train.rollout import ScoredRollout
 from fastppo.train.samplers.sampler import row_seeds
 
@@ -41,11 +40,11 @@ class Keeping:
         first = next(mini_batches(self._config, replies, group, step))
         return self._kept.filling(set(row_seeds(seed, first.tolist())), self._budget)
 
-    def drop_flat_groups(self, rollout: ScoredRollout, group: int) -> None:
+    def drop_groups(self, rollout: ScoredRollout, flat: list[bool]) -> None:
         """Makes room for those that are sampled in their place."""
-        if not (self._config.resample_flat_groups and self._kept.holds_any):
+        if not self._kept.holds_any:
             return
-        flat = Groups.of(rollout.scores, ~rollout.scores.isnan(), group).flat.tolist()
+        group = len(rollout) // len(flat)
         rows = list(enumerate(map(list.__add__, rollout.prompt_ids, rollout.reply_ids)))
         self._useful += [tokens for row, tokens in rows if not flat[row // group]]
         self._kept.drop((tokens for row, tokens in rows if flat[row // group]), self._useful)
