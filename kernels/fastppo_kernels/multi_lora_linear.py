@@ -228,7 +228,8 @@ def linear(
         return
 
     sliced = few_rows and depth > 1024 and updates and all(u.low is None for u in updates)
-    slices = SHRINK_SLICES if sliced else 1
+    # A tile loads all the slices of its rows at once, and a tall one would spill.
+    slices = (SHRINK_SLICES if own.rows <= 32 else SHRINK_SLICES // 2) if sliced else 1
     for first, last, run in _runs(with_lows(updates, slices, x.device), len(x)):
         table: tuple[object, ...] = (None,) * 7
         if run:

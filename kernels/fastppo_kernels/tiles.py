@@ -26,7 +26,7 @@ TILES = {
     "medium": Tile(128, 64, 64, 4, 4),
     "medium, 8 warps": Tile(128, 64, 64, 8, 4),
     "decoding 128 rows": Tile(64, 128, 64, 8, 4),
-    "decoding 64 rows": Tile(64, 64, 128, 4, 3),
+    "decoding 64 rows": Tile(64, 64, 128, 8, 3),
     "wide decoding": Tile(64, 32, 128, 4, 4),
     "decoding": Tile(32, 32, 256, 4, 3),
     "split": Tile(64, 64, 32, 4, 3),
@@ -61,11 +61,6 @@ def has_room_to_shrink(tile: Tile) -> bool:
     return architecture() < 120 or tile.warps == 8
 
 
-def decoding_tiles(arch: int) -> list[str]:
-    """The largest first. sm_120 spills in that of 64 rows."""
-    return ["decoding 128 rows", *["decoding 64 rows"] * (arch < 120), "wide decoding", "decoding"]
-
-
 def _tiles(tile: Tile, rows: int, columns: int) -> int:
     return cdiv(rows, tile.rows) * cdiv(columns, tile.columns)
 
@@ -79,7 +74,7 @@ def tiles_to_try(decoding_rows: int, out: int, x: torch.dtype, weight: torch.dty
     if _is_split(x, weight):
         return ["split decoding" if decoding_rows else "split"]
     if decoding_rows:
-        sizes = decoding_tiles(architecture())
+        sizes = "decoding 128 rows", "decoding 64 rows", "wide decoding", "decoding"
         names = [name for name in sizes if TILES[name].rows <= max(decoding_rows, 32)]
         busy = [name for name in names if _tiles(TILES[name], decoding_rows, out) >= ENOUGH_TILES]
         return busy + [name for name in reversed(names) if name not in busy]

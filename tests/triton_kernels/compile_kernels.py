@@ -24,7 +24,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 import fastppo_kernels
 from fastppo.backends import TRITON
-from fastppo_kernels.tiles import TILES, decoding_tiles, medium_tile, training_tile
+from fastppo_kernels.tiles import TILES, medium_tile, training_tile
 
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 SHARED_LIMITS = {arch: size << 10 for arch, size in SHARED_KIB.items()}
@@ -145,7 +145,7 @@ def builds(workload, arch, seen, kernels=""):
 
 def tiles_by_rule(arch):
     training = (training_tile(arch, x) for x in (torch.int8, torch.bfloat16))
-    return {medium_tile(arch), *training, *decoding_tiles(arch)}
+    return {medium_tile(arch), *training}
 
 
 def unreached(found, arch):
