@@ -190,7 +190,7 @@ def paged_attention(
             for block in sequence.split(QUERY_BLOCK):
                 last = int(block[-1])
                 rows = slice(int(block[0]), last + 1)
-                table = tables[int(host_slots[last]), : int(host_positions[last]) // PAGE + 1]
-                own = q[None, rows], table[None], positions[None, rows]
+                table = tables[slots[last, None], : int(host_positions[last]) // PAGE + 1]
+                own = q[None, rows], table, positions[None, rows]
                 out[rows] = _over_pages(*own, shape, keys, values)[0]
     out.masked_fill_(slots[:, None, None] < 0, 0)

@@ -216,4 +216,6 @@ def rotate_backward(
     grad_qkv: Tensor,
 ) -> None:
     """Only the norms need `qkv`."""
-    _launch(rotate_backward_kernel, cos, sin, shape, norms, grad_qkv, grad_q, grad_kv, qkv)
+    tensors = grad_qkv, grad_q, grad_kv, qkv
+    # Left to choose, ptxas spills on sm_80 to stay at 48 registers.
+    _launch(rotate_backward_kernel, cos, sin, shape, norms, *tensors, maxnreg=96)
