@@ -87,6 +87,26 @@ def test_short_and_confident_right_answers_are_no_collapse():
 
 
 @pytest.mark.parametrize(
+    ("early", "late", "steps", "collapsed"),
+    [
+        (0.5, 0, 4, 4),
+        (0.5, 0, 3, 0),  # too few prompts
+        (0.05, 0, 9, 0),  # a success was always rare
+        (0.5, 1, 9, 0),
+    ],
+)
+def test_a_policy_that_has_lost_all_its_reward_has_collapsed(early, late, steps, collapsed):
+    alarms = Alarms(settled(PPOConfig()), torch.device("cpu"), learned_reward=False)
+    rollout = ScoredRollout(
+        [[1]] * 32, [[7]] * 32, ended=[True] * 32, scores=torch.zeros(32), logprobs=None
+    )
+    for step, mean in enumerate([early] * 3 + [late] * steps):
+        reward = {"env/reward_mean": mean, "env/reward_std": math.sqrt(mean * (1 - mean))}
+        alarms.watch(HEALTHY | {"step": step} | reward, rollout)
+    assert alarms.state.collapsed_steps == collapsed
+
+
+@pytest.mark.parametrize(
     ("looped", "learned", "steps"), [(1, False, 0), (1, True, 5), (0.5, False, 5)]
 )
 def test_wrong_answers_are_no_collapse_where_replies_always_loop(looped, learned, steps):

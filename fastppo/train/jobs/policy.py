@@ -191,8 +191,8 @@ class PolicyTraining(Training):
             return None
         if 0 < self.options.collapse_patience <= steps:
             return (
-                f"the policy has collapsed: its replies have looped or been alike for {steps} "
-                "steps; --resume --collapse-patience 0 goes on all the same"
+                f"the policy has collapsed: for {steps} steps its replies have looped, been alike "
+                "or lost their reward; --resume --collapse-patience 0 goes on all the same"
             )
         if self.held_out and self.held_out.gamed:
             return (

@@ -20,6 +20,8 @@ from fastppo.train.rollout import ScoredRollout
 _BASELINE_STEPS = 3
 _MOSTLY_FLAT = 0.9
 _MANY = 0.25
+_LOST_PROMPTS = 100
+"""So many prompts in a row do not all fail by chance, where the first ones did not."""
 _QUIET_STEPS = 20
 """An alarm sounds again only after its condition has been absent this long."""
 
@@ -40,6 +42,8 @@ class AlarmState:
     flat_steps: int = 0
     early_disagreement: list[float] = field(default_factory=list)
     early_degenerate: list[float] = field(default_factory=list)
+    early_reward: list[float] = field(default_factory=list)
+    """Their mean rewards, less two standard errors."""
     collapsed_steps: int = 0
     """The latest steps in a row whose replies had collapsed."""
 
@@ -152,10 +156,16 @@ class Alarms:
             )
         flat = row["env/reward_std"] <= 1e-6 * abs(row["env/reward_mean"]) and len(replies) > 1
         state.constant_steps = state.constant_steps + 1 if flat else 0
+        reward = row["env/reward_mean"]
+        if len(state.early_reward) < _BASELINE_STEPS:
+            state.early_reward.append(reward - 2 * row["env/reward_std"] / len(replies) ** 0.5)
         if state.constant_steps >= 3 and self.needs.reward:
+            prompts = state.constant_steps * len(replies) / self.needs.replies_a_prompt
+            if prompts >= _LOST_PROMPTS and reward < fmean(state.early_reward) - 1e-6 * abs(reward):
+                state.collapsed_steps = max(state.collapsed_steps, state.constant_steps)
             yield (
                 "constant reward",
-                f"every reply scores {row['env/reward_mean']:.3g}, so there is nothing to learn. "
+                f"every reply scores {reward:.3g}, so there is nothing to learn. "
                 + self._why_flat(row),
                 best,
             )
