@@ -31,7 +31,7 @@ SFT = "--no-lora --learning-rate 1e-3 --schedule constant --warmup-steps 20 --ba
 RL = "--algorithm grpo --group-size 16 --batch-size 1024 --mini-batch-size 256 --schedule linear"
 SFT_STEPS, RL_STEPS, SAMPLES = 300, 300, 8
 ROUNDS = {"trl": 24, "engine": 48}
-LORA, FULL = "--lora-rank 32 --learning-rate 1e-3", "--no-lora --learning-rate 2e-4"
+LORA_RATE, FULL_RATE = 1e-3, 2e-4
 
 
 def start(work, seed):
@@ -52,10 +52,11 @@ def scored(work, name, *flags):
     return [found["summary"][x] for x in ("reference", "policy")], found["samples"]
 
 
-def learn(work, name, seed, scale, lora):
+def learn(work, name, seed, scale, lora, rate):
     """The last policy counts: held-out mazes choose nothing."""
     data = "--model", "start", "--prompts", "prompts.jsonl", "--hold-out", 0, "--seed", seed
-    how = *RL.split(), *(LORA if lora else FULL).split(), "--advantage-scale", scale
+    how = *RL.split(), "--advantage-scale", scale, *(("--lora-rank", 32) if lora else ["--no-lora"])
+    how += "--learning-rate", rate or (LORA_RATE if lora else FULL_RATE)
     shutil.rmtree(work / name, ignore_errors=True)
     fastppo(work, "train", *data, *TASK, *how, "--steps", RL_STEPS, "--out", name)
     (before, after), samples = scored(work, name, "--samples", SAMPLES)
@@ -112,6 +113,7 @@ def main(
     seed: int = 0,
     scale: Literal["mean", "group"] = "mean",
     lora: bool = True,
+    rate: float | None = None,
     race: Literal["trl", "engine"] | None = None,
     work: Path = Path("runs/skill"),
 ) -> None:
@@ -123,7 +125,8 @@ def main(
         found |= race_in(work, name := f"race-{race}", race, seed)
     else:
         name = f"{'maxrl' if scale == 'mean' else 'grpo'}-{'lora' if lora else 'full'}"
-        found |= learn(work, name, seed, scale, lora)
+        name += f"-{rate}" if rate else ""
+        found |= learn(work, name, seed, scale, lora, rate)
     found["minutes"] = round((time.perf_counter() - began) / 60, 1)
     store(RESULTS / f"{name}-seed{seed}.json", found)
     if race and len(list(RESULTS.glob("race-*-seed0.json"))) == len(ROUNDS):

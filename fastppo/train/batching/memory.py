@@ -87,7 +87,8 @@ class Passes:
         depth = self.blueprint.depth
         passes = self._prefix, self._own
         if not self.config.gradient_checkpointing:
-            return sum(passes) * depth * self._layer
+            # The prefix's last layer stops at its keys and values.
+            return (sum(passes) * depth - self._prefix) * self._layer
         inputs = [tokens * depth * self._stream for tokens in passes]
         moves = self.blueprint.own_layers
         return sum(x for x in inputs if not (moves and waits_on_host(x, self.device)))
