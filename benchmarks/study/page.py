@@ -38,16 +38,16 @@ ENDS = {"Held-out judge": held_out("reward_mean", ".2f"), "Held-out KL": held_ou
 PARTS = {
     "precision": (
         ("int8", "float32"),
-        "learned_reward",
+        ("step", "judge"),
         {
             "Reward's accuracy": lambda x: f"{x['reward_accuracy']:.0%}",
-            "Judge at KL 5": lambda x: f"{judge_at(x, 5):.2f}",
+            "Judge at KL 2": lambda x: f"{judge_at(x, 2):.2f}".replace("nan", "not reached"),
             **ENDS,
         },
     ),
     "gaming": (
-        ("no-junk", "junk", "ensemble"),
-        "repetitive_share",
+        ("no-junk", "junk"),
+        ("kl", "repetitive_share"),
         {
             **ENDS,
             "Replies that loop": held_out("repetitive_share", ".0%"),
@@ -56,22 +56,24 @@ PARTS = {
         },
     ),
 }
-"""(the arms, the curve beside the judge's, the table's columns)"""
+"""(the arms, the second panel's axes, the table's columns)"""
 TITLES = {
     "judge": "the judge's logit",
-    "learned_reward": "the trained reward",
+    "kl": "KL a reply",
+    "step": "step",
     "repetitive_share": "share of replies that loop",
 }
 
 
 def plot(runs, curves):
     figure, row = panels(len(curves))
-    for axes, curve in zip(row, curves, strict=True):
-        axes.set(xlabel="KL a reply", ylabel=TITLES[curve])
+    for axes, (across, up) in zip(row, curves, strict=True):
+        axes.set(xlabel=TITLES[across], ylabel=TITLES[up])
         for index, (label, seeds) in enumerate(runs.items()):
             for x in seeds:
                 named = label if x is seeds[0] and axes is row[0] else None
-                axes.plot(smooth(x["kl"]), smooth(x[curve]), color=f"C{index}", label=named)
+                series = x | {"step": range(len(x["kl"]))}
+                axes.plot(smooth(series[across]), smooth(series[up]), color=f"C{index}", label=named)
     figure.legend(loc="outside upper center", ncols=len(runs), frameon=False)
     return figure
 
@@ -88,7 +90,7 @@ def publish(folder):
     text = page.read_text()
     for part, (arms, curve, columns) in PARTS.items():
         runs = {ARMS[arm].label: results(arm, folder) for arm in arms}
-        plot(runs, ("judge", curve)).savefig(folder / f"{part}.png", dpi=100)
+        plot(runs, [("kl", "judge"), curve]).savefig(folder / f"{part}.png", dpi=100)
         block = f"(?<=<!-- {part} -->\n).*?(?=<!-- end -->)"
-        text = re.sub(block, f"\n{table(runs, columns)}\n\n", text, flags=re.DOTALL)
+        text = re.sub(block, f"\n{table(runs, columns)}\n\n", text, count=1, flags=re.DOTALL)
     page.write_text(text)

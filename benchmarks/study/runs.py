@@ -12,12 +12,7 @@ from benchmarks.study.pairs import sample_pairs
 
 HERE = Path(__file__).resolve().parent
 MODEL, SEEDS = "openai-community/gpt2", (0, 1, 2)
-REWARDS = {
-    "int8": "",
-    "float32": "--base float32",
-    "no-junk": "--junk",
-    "ensemble": "--members 3",
-}
+REWARDS = {"int8": "", "float32": "--base float32", "no-junk": "--junk"}
 """Flags of `fastppo reward`."""
 DEFAULTS = "--kl-coef 0.1 --temperature 0.7"
 """Those of a reward adapter, which a reward function would not get."""
@@ -44,7 +39,6 @@ ARMS = {
     "float32": Arm("separate float32 models", "float32", f"{DEFAULTS} --base float32", True),
     "no-junk": Arm("no junk pairs", "no-junk", UNGUARDED),
     "junk": Arm("junk pairs (the default)", "int8", UNGUARDED),
-    "ensemble": Arm("junk pairs, ensemble of 3", "ensemble", UNGUARDED),
 }
 
 
