@@ -73,7 +73,9 @@ def plot(runs, curves):
             for x in seeds:
                 named = label if x is seeds[0] and axes is row[0] else None
                 series = x | {"step": range(len(x["kl"]))}
-                axes.plot(smooth(series[across]), smooth(series[up]), color=f"C{index}", label=named)
+                axes.plot(
+                    smooth(series[across]), smooth(series[up]), color=f"C{index}", label=named
+                )
     figure.legend(loc="outside upper center", ncols=len(runs), frameon=False)
     return figure
 
