@@ -58,13 +58,12 @@ def norm_backward_kernel(
     CENTER: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     offsets, column, inside = _tile(rows, width, ROWS, WIDTH)
-    unit, factor = _normalise(x, offsets, inside, width, eps, CENTER)
     grad = tl.load(grad_y + offsets, mask=inside, other=0).to(tl.float32)
     grad *= tl.load(weight + column, mask=column < width, other=0)
-    result = grad - unit * _mean(grad * unit, width)
-    if CENTER:
-        result -= _mean(grad, width)
-    result *= factor
+    # Summed before x is read: the widest rows have no registers for the weight beside both.
+    shift = _mean(grad, width) if CENTER else 0.0
+    unit, factor = _normalise(x, offsets, inside, width, eps, CENTER)
+    result = (grad - unit * _mean(grad * unit, width) - shift) * factor
     if grad_stream is not None:
         result += tl.load(grad_stream + offsets, mask=inside)
     tl.store(grad_x + offsets, narrow_gradient(result, grad_x.dtype.element_ty), mask=inside)
