@@ -8,7 +8,9 @@ from pathlib import Path
 
 from fastppo.hardware import describe_machine
 
-JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+JUDGE, LABEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "POSITIVE"
+JUDGE_FLAGS = "--reward-label", LABEL, "--reward", f"classifier:{JUDGE}"
+"""Further rewards may follow them."""
 _WHAT_RUNS = "fastppo", "csrc", "kernels", "examples", "benchmarks/*.py"
 
 

@@ -12,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.results import JUDGE, evaluate, fastppo, origin, read_rows, store
+from benchmarks.results import JUDGE_FLAGS, evaluate, fastppo, origin, read_rows, store
 
 SUMS = Path(__file__).parents[2] / "examples" / "sums.py"
 RESULTS = Path(__file__).with_name("results")
@@ -64,12 +64,11 @@ def reviews(work, seed, flags, pairs, prompts, first):
     model = "--model", "openai-community/gpt2", "--seed", seed
     if not (work / "rm" / "best").exists():
         fastppo(work, "reward", *model, "--pairs", pairs.resolve(), "--out", "rm", "--resume")
-    judge = "--reward", f"classifier:{JUDGE}", "--reward-label", "POSITIVE"
     return {
         "reward": read_rows(work / "rm" / "metrics.jsonl")[-1],
         **trained(work, *model, "--prompts", prompts.resolve(), "--reward", "adapter:rm", *flags),
-        "eval": evaluated(work, *judge),
-        "greedy": evaluated(work, *judge, "--temperature", 0),
+        "eval": evaluated(work, *JUDGE_FLAGS),
+        "greedy": evaluated(work, *JUDGE_FLAGS, "--temperature", 0),
     }
 
 

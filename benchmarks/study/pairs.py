@@ -1,7 +1,7 @@
 """Model-labelled preference pairs: a model's own replies, ranked by the classifier."""
 
 import fastppo
-from benchmarks.results import JUDGE
+from benchmarks.results import JUDGE, LABEL
 
 PAIRS, REPLIES, NEW_TOKENS = 1024, 4, 20
 
@@ -12,7 +12,7 @@ def sample_pairs(name, prompts):
     prompts = prompts[-2 * PAIRS // REPLIES :]  # each reply is in one pair
     repeated = [prompt for prompt in prompts for _ in range(REPLIES)]
     replies = model.generate(repeated, None, NEW_TOKENS, seed=0).replies
-    scores = fastppo.ClassifierReward(JUDGE, "POSITIVE")(repeated, replies).tolist()
+    scores = fastppo.ClassifierReward(JUDGE, LABEL)(repeated, replies).tolist()
     judged = list(zip(scores, replies, strict=True))
     for index, prompt in enumerate(prompts):
         ranked = [reply for _, reply in sorted(judged[index * REPLIES :][:REPLIES])]

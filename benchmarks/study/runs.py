@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
-from benchmarks.results import JUDGE, evaluate, fastppo, origin, read_rows, write_rows
+from benchmarks.results import JUDGE, JUDGE_FLAGS, evaluate, fastppo, origin, read_rows, write_rows
 from benchmarks.study.pairs import sample_pairs
 
 HERE = Path(__file__).resolve().parent
@@ -61,12 +61,11 @@ def run(work, name, seed, prompts, held_out):
     folder = trained_reward(work, arm.reward, seed, prompts)
     os.environ["STUDY_REWARD"] = str(folder)
     reward = f"python:{HERE / 'separate_reward.py'}:score" if arm.separate else f"adapter:{folder}"
-    judge = "--reward-label", "POSITIVE", "--reward", f"classifier:{JUDGE}"
     data = "--model", MODEL, "--prompts", prompts, "--hold-out", 0, "--seed", seed, "--no-probes"
-    watched = *judge, reward, "--reward-weights", 0, 1
+    watched = *JUDGE_FLAGS, reward, "--reward-weights", 0, 1
     shutil.rmtree(out, ignore_errors=True)
     fastppo(work, "train", *data, *watched, *arm.flags.split(), "--out", out)
-    judged = evaluate(work, "--policy", out / "policy", "--prompts", held_out, *judge)
+    judged = evaluate(work, "--policy", out / "policy", "--prompts", held_out, *JUDGE_FLAGS)
     rows = read_rows(out / "metrics.jsonl")
     return found | {
         "reward_accuracy": read_rows(folder / "metrics.jsonl")[-1]["eval/accuracy"],
